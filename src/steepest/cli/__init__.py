@@ -1,0 +1,31 @@
+"""The `steepest` command. Each command imports what it needs only once it runs."""
+
+import sys
+
+import typer
+
+from steepest.cli import compare, evaluate, export, gradients, listing, train
+from steepest.errors import SteepestError
+
+app = typer.Typer(
+    help="Turn a simulator into a controller by policy search.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("train")(train.train)
+app.command("resume")(train.resume)
+app.command("eval")(evaluate.evaluate)
+app.command("export")(export.export)
+app.command("compare")(compare.compare)
+app.command("gradients")(gradients.gradients)
+app.command("list")(listing.list_all)
+
+
+def main() -> None:
+    try:
+        app(prog_name="steepest")
+    except SteepestError as error:
+        print(f"steepest: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,76 @@
+"""Options that several commands share, and how results reach the user."""
+
+import contextlib
+import json
+import math
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any
+
+import typer
+
+from steepest import trees
+from steepest.errors import SteepestError, whole_number
+
+TASK_HELP = "A Gymnasium id, file.py:name, a linear system's file, or a built-in task."
+
+Steps = Annotated[str | None, typer.Option(metavar="N", help="Budget of simulator steps, such as 1e6.")]
+Target = Annotated[float | None, typer.Option(metavar="RETURN", help="Stop once this return is confirmed.")]
+Seed = Annotated[int, typer.Option(metavar="S", help="Seeds every random choice.")]
+Workers = Annotated[int | None, typer.Option(metavar="N", help="Threads or processes; results do not depend on it.")]
+EnvArgs = Annotated[list[str] | None, typer.Option("--env-arg", metavar="KEY=VALUE", help="An argument of the task.")]
+TaskAgain = Annotated[str | None, typer.Option("--task", metavar="TASK", help="The task, if it is code or a file.")]
+ControllerAgain = Annotated[
+    str | None,
+    typer.Option("--controller", metavar="FILE.py:NAME", help="The Controller, if the policy is one."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
+
+
+def parse_steps(text: str | None) -> int | None:
+    try:
+        return None if text is None else whole_number("--steps", float(text))
+    except ValueError:
+        raise SteepestError(
+            f"--steps must be a positive whole number, such as 1e6 or 1_000_000, not {text!r}."
+        ) from None
+
+
+def parse_pairs(option: str, pairs: Iterable[str] | None) -> dict[str, Any]:
+    from steepest.tasks.resolve import parse_value
+
+    parsed = {}
+    for pair in pairs or ():
+        key, equals, text = pair.partition("=")
+        if not (key.strip() and equals):
+            raise SteepestError(f"{option} takes KEY=VALUE, not {pair!r}.")
+        parsed[key.strip().replace("-", "_")] = parse_value(text.strip())
+    return parsed
+
+
+def named(reference: str | None) -> Any:
+    """The object that file.py:name points to, if one was given."""
+    from steepest.tasks.resolve import import_named
+
+    return None if reference is None else import_named(reference)
+
+
+@contextlib.contextmanager
+def stdout_reserved() -> Iterator[None]:
+    """Send whatever the user's code prints, from C as well, to stderr: stdout is for the result."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+def print_json(result: dict[str, Any]) -> None:
+    """Strict JSON has no infinity, so a number that is not finite becomes null."""
+    finite = trees.map_leaves(lambda _, x: None if isinstance(x, float) and not math.isfinite(x) else x, result)
+    print(json.dumps(finite))

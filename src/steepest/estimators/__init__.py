@@ -1,0 +1,1 @@
+"""The mathematics that methods share. It sees arrays, and never an environment."""

@@ -1,0 +1,101 @@
+"""A fitted value function: a small ReLU network with normalised layers."""
+
+import itertools
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from steepest import seeds
+from steepest.policy.network import orthogonal
+from steepest.trees import Array
+
+Layers: TypeAlias = list[tuple[Array, Array]]
+
+_ADAM = optax.scale_by_adam(b2=0.99)
+
+
+class Trained(NamedTuple):
+    """Parameters with their Adam state."""
+
+    params: Any
+    adam: Any
+
+
+class Critic(NamedTuple):
+    """V(x) = centre + spread * network(x): the network works near unit scale whatever the rewards' size."""
+
+    network: Trained
+    centre: Array
+    spread: Array
+
+
+def initial_layers(rng: np.random.Generator, inputs: int, width: int) -> Layers:
+    shapes = itertools.pairwise((inputs, width, width, 1))
+    return [
+        ((gain * orthogonal(rng, *shape)).astype(np.float32), np.zeros((1, shape[1]), np.float32))
+        for shape, gain in zip(shapes, (np.sqrt(2), np.sqrt(2), 0.1), strict=True)
+    ]
+
+
+def forward(layers: Layers, x: Array) -> Array:
+    for matrix, bias in layers[:-1]:
+        x = x @ matrix + bias
+        x = jnp.maximum(x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5), 0)
+    return (x @ layers[-1][0] + layers[-1][1])[:, 0]
+
+
+def untrained(params: Any) -> Trained:
+    return Trained(params, blank_state(_ADAM, params))
+
+
+def blank_state(optimiser: Any, params: Any) -> Any:
+    """The first state of an optimiser that starts from zeros, made without compiling anything."""
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(optimiser.init, params))
+
+
+def descend(trained: Trained, gradient: Any, step_size: Array, decay: float = 0.0) -> Trained:
+    """One step of Adam, with decoupled weight decay."""
+    direction, adam = _ADAM.update(gradient, trained.adam)
+    return Trained(jax.tree.map(lambda p, d: p - step_size * (d + decay * p), trained.params, direction), adam)
+
+
+def initial(rng: np.random.Generator, inputs: int, width: int) -> Critic:
+    return Critic(untrained(initial_layers(rng, inputs, width)), np.zeros(()), np.zeros(()))
+
+
+def values(critic: Critic, x: Array) -> Array:
+    return critic.centre + critic.spread * forward(critic.network.params, x)
+
+
+def fit(
+    critic: Critic,
+    x: Array,
+    targets: Array,
+    valid: Array,
+    seed: Array,
+    epochs: int,
+    minibatch: int,
+    step_size: float,
+) -> Critic:
+    """Regress on the valid rows' targets, after moving the scale part of the way to theirs."""
+    share = valid / valid.sum()
+    mean = share @ targets
+    spread = jnp.maximum(jnp.sqrt(share @ (targets - mean) ** 2), 1e-9 * jnp.abs(mean) + 1e-30)
+    rate = jnp.where(critic.spread > 0, 0.2, 1.0)
+    # A geometric mean forgets one wild batch within a few updates.
+    spread = spread**rate * critic.spread ** (1 - rate)
+    centre = mean + jnp.clip((1 - rate) * (critic.centre - mean), -3 * spread, 3 * spread)
+    scaled = jnp.clip((targets - centre) / spread, -100, 100).astype(jnp.float32)
+    minibatch = min(minibatch, len(x))
+    count = epochs * -(-len(x) // minibatch)
+    (usable,) = jnp.nonzero(valid, size=len(x))
+    picks = usable[(seeds.uniform(jnp, seed, count * minibatch) * valid.sum()).astype(int)]
+
+    def step(network: Trained, rows: Array) -> tuple[Trained, None]:
+        gradient = jax.grad(lambda layers: jnp.mean((forward(layers, x[rows]) - scaled[rows]) ** 2))(network.params)
+        return descend(network, gradient, step_size), None
+
+    return Critic(jax.lax.scan(step, critic.network, picks.reshape(count, minibatch))[0], centre, spread)

@@ -1,0 +1,46 @@
+"""Every method by name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from steepest.errors import SteepestError, unknown
+from steepest.methods.declare import Method, count, positive
+from steepest.methods.learner_settings import NPG, PPO, REINFORCE, TRPO
+from steepest.methods.pathwise_settings import DPG
+from steepest.methods.search_settings import ARS, CMA, ES, FD, GA, Uniform
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auto(Method):
+    """Chooses from the task's sizes and kind, and switches when progress stalls."""
+
+    name = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Nominal(Method):
+    """Fit A and B by least squares, and use the fit's Riccati gain. For linear systems."""
+
+    name = "nominal"
+    episodes: int | None = count(None, "rollouts between fits")
+    excitation: float = positive(1.0, "noise on the inputs, in units of a typical input")
+
+
+METHODS: dict[str, type[Method]] = {
+    method.name: method for method in (Auto, REINFORCE, NPG, TRPO, PPO, DPG, ES, ARS, FD, CMA, GA, Uniform, Nominal)
+}
+
+
+def settings_for(method: str | Method | type[Method], changes: Mapping[str, Any] | None = None) -> Method:
+    if isinstance(method, str):
+        if method.lower() not in METHODS:
+            raise unknown("method", method, METHODS)
+        method = METHODS[method.lower()]
+    if isinstance(method, type) and issubclass(method, Method):
+        method = method()
+    if not isinstance(method, Method):
+        raise SteepestError(f"A method is a name or settings such as steepest.TRPO(), not {method!r}.")
+    if changes and isinstance(method, Auto):
+        raise SteepestError(f"auto has no settings. To set {', '.join(changes)}, name a method with --method.")
+    return method.replace(changes or {})

@@ -1,0 +1,63 @@
+"""Reading a policy file. Nothing in the file is ever imported, opened or run."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from steepest import storage
+from steepest.errors import SteepestError
+from steepest.policy.controller import Controller, ControllerActor, Law, memory_from_json
+from steepest.policy.network import Network, Weights
+from steepest.policy.policy import FILE_NAME, Policy
+from steepest.policy.spaces import Actions, Observations, Space
+
+
+def load(path: str | Path, controller: Controller | Law | None = None) -> Policy:
+    """The policy in a file or a run's folder. A tuned Controller needs its function again."""
+    path = Path(path)
+    if path.is_dir():
+        path /= FILE_NAME
+    header, arrays = storage.read_arrays(path, "policy")
+    try:
+        weights = Weights(**arrays)
+        observations = Observations(Space.from_json(header["observations"]))
+        actions = Actions(Space.from_json(header["actions"]))
+        actor: Network | ControllerActor
+        if "controller" in header:
+            actor = ControllerActor(_controller(path, header["controller"], controller), observations, actions)
+            expected = [array.shape for array in actor.initial()]
+        else:
+            if controller is not None:
+                raise SteepestError(f"{path} holds a network, which takes no `controller`.")
+            stored = header["network"]
+            scale = stored["action_scale"] and tuple(stored["action_scale"])
+            hidden = tuple(stored["hidden"])
+            actor = Network(observations, actions, hidden, stored["history"], stored["bias"], scale)
+            expected = [(actor.size,), (actor.input_size,), (actor.input_size,), (actions.outputs,)]
+        if [array.shape for array in weights] != expected:
+            raise ValueError("its arrays do not fit its description")
+        return Policy(actor, weights, header["about"])
+    except SteepestError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise SteepestError(f"{path} is damaged: {error}.") from error
+
+
+class NeedsController(SteepestError):
+    """The file holds a Controller's parameters, and its function was not given."""
+
+
+def _controller(path: Path, stored: dict[str, Any], given: Controller | Law | None) -> Controller:
+    shapes = {name: tuple(shape) for name, shape in stored["shapes"]}
+    if given is None:
+        raise NeedsController(
+            f"{path} holds the parameters of a Controller ({', '.join(shapes)}) but, as it holds no code, "
+            "not its function. Pass that as `controller=`, or on the command line as --controller file.py:name."
+        )
+    if not isinstance(given, Controller):
+        params = {name: np.broadcast_to(0.0, shape) for name, shape in shapes.items()}
+        return Controller(given, params, memory_from_json(stored["memory"]))
+    if list(given.shapes.items()) != list(shapes.items()):
+        raise SteepestError(f"{path} holds the parameters {shapes}, but the Controller has {given.shapes}.")
+    return given

@@ -1,0 +1,83 @@
+"""The delivered policy: raw observation in, the task's own action out."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from steepest import storage
+from steepest.errors import SteepestError
+from steepest.policy import distributions
+from steepest.policy.controller import ControllerActor
+from steepest.policy.network import Network, Weights
+from steepest.trees import Array
+
+FILE_NAME = "policy.safetensors"
+
+
+class Policy:
+    """Call it with one observation. Call `reset()` when an episode starts, if it has memory.
+
+    `about` describes the task that it was trained on: `task` (its identity), `dt` (the control period in
+    seconds, or None), `observation_names` and `action_names`.
+    """
+
+    def __init__(
+        self, actor: Network | ControllerActor, weights: Weights, about: Mapping[str, Any] | None = None
+    ) -> None:
+        self.actor, self.weights, self.about = actor, weights, dict(about or {})
+        self._bound = actor.bind(np, weights)
+        self.reset()
+
+    def __repr__(self) -> str:
+        return f"Policy({self.actor}: {self.actor.observations.space} -> {self.actor.actions.space})"
+
+    def __call__(self, observation: Any) -> Any:
+        return self._act(observation, None)
+
+    def sample(self, observation: Any, rng: np.random.Generator) -> Any:
+        """An action with the exploration noise of training, where calling the policy gives the mode."""
+        if isinstance(self.actor, ControllerActor):
+            raise SteepestError("A Controller has no action distribution to sample from.")
+        return self._act(observation, self.weights.spread * distributions.unit_noise(rng, self.actor.actions, 1))
+
+    def reset(self) -> None:
+        self._memory = self.actor.blank(np, 1)
+
+    @property
+    def params(self) -> Any:
+        """A Controller's parameters by name, or a network's as one vector."""
+        if isinstance(self.actor, ControllerActor):
+            return self.actor.controller.named(self.weights.params.copy())
+        return self.weights.params.copy()
+
+    def gain(self) -> tuple[Array, Array]:
+        """(K, b) of a linear policy in the task's units: u = -Kx + b, before clipping to the bounds."""
+        network = self.actor
+        if not isinstance(network, Network) or network.hidden or network.actions.logits:
+            raise SteepestError("Only a linear policy with continuous actions has the form u = -Kx + b.")
+        ((matrix, bias),) = network.layers(self.weights.params.astype(float))
+        offset, scale = (row[0].astype(float) for row in network.units[:2])
+        k = -(self.weights.gain[:, None] * matrix * scale).T
+        return k, offset + k @ self.weights.centre + (0 if bias is None else scale * bias[0])
+
+    def save(self, path: str | Path) -> None:
+        actor = self.actor
+        header: dict[str, Any] = {
+            "observations": actor.observations.space.to_json(),
+            "actions": actor.actions.space.to_json(),
+            "about": self.about,
+        }
+        if isinstance(actor, Network):
+            header["network"] = {name: getattr(actor, name) for name in ("hidden", "history", "bias", "action_scale")}
+        else:
+            shapes = list(actor.controller.shapes.items())
+            header["controller"] = {"shapes": shapes, "memory": actor.memory_to_json()}
+        storage.write_arrays(Path(path), "policy", header, self.weights._asdict())
+
+    def _act(self, observation: Any, noise: Array | None) -> Any:
+        actor = self.actor
+        inputs = actor.inputs(np, actor.observations.flatten(np, observation)[None], self._memory)
+        _, action, self._memory = actor.act(np, self._bound, inputs, self._memory, noise)
+        return actor.actions.decode(np, action[0])

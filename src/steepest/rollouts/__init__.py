@@ -1,0 +1,62 @@
+"""Three ways to run a task behind one interface, and the choice among them."""
+
+import time
+
+import numpy as np
+
+from steepest.errors import whole_number
+from steepest.policy.controller import ControllerActor
+from steepest.policy.network import Actor, Network
+from steepest.rollouts.base import Rollouts
+from steepest.rollouts.host import HostRollouts
+from steepest.runtime import available_cores
+from steepest.tasks import copying
+from steepest.tasks.base import Task
+from steepest.tasks.environment import EnvironmentTask
+from steepest.tasks.plant import Plant
+
+__all__ = ["Rollouts", "open_rollouts"]
+
+MAX_WORKERS = 1024
+_WORTH_WORKERS_SECONDS = 1.5  # Workers take about a third of this to start.
+_PROBE_STEPS = 4
+
+
+def open_rollouts(task: Task, actor: Actor, workers: int | None, steps: int, allow_jax: bool = True) -> Rollouts:
+    """The fastest path for about `steps` steps. Without `allow_jax`, only a Plant is compiled."""
+    cores = available_cores() if workers is None else whole_number("workers", workers, most=MAX_WORKERS)
+    task = task.fastest(allow_jax)
+    if isinstance(task, Plant):
+        from steepest.rollouts import compiled
+
+        if isinstance(actor, Network) or (
+            isinstance(actor, ControllerActor) and compiled.can_trace(actor, actor.initial())
+        ):
+            return compiled.CompiledRollouts(task)
+    movable = isinstance(task, EnvironmentTask) and task.copyable and cores > 1
+    if not (movable and copying.can_pickle((task, actor))):
+        return HostRollouts(task, threads=cores)
+    rollouts: Rollouts
+    if workers is None and steps * _seconds_per_step(task) < _WORTH_WORKERS_SECONDS:
+        rollouts = HostRollouts(task, threads=cores)
+    else:
+        from steepest.rollouts.processes import ProcessRollouts
+
+        rollouts = ProcessRollouts(task, cores)
+    rollouts.overhead_steps = _PROBE_STEPS if workers is None else 0
+    return rollouts
+
+
+def _seconds_per_step(task: Task) -> float:
+    simulations, slot, times = task.simulations(1, threads=1), np.zeros(1, int), []
+    resting = Network(task.observations, task.actions).units[0]
+    ended = True
+    for _ in range(_PROBE_STEPS):
+        if ended:
+            simulations.reset(slot, slot)
+        began = time.perf_counter()
+        step = simulations.step(resting, None)
+        times.append(time.perf_counter() - began)
+        ended = bool(step.terminated | step.truncated) or not np.isfinite(step.observation).all()
+    simulations.close()
+    return min(times)

@@ -1,0 +1,76 @@
+"""The contract that every rollout path meets."""
+
+import abc
+from collections.abc import Hashable, Mapping
+from typing import Any, Self
+
+from steepest.batch import Batch, Episodes
+from steepest.policy.network import Actor, Weights
+from steepest.tasks.base import Task
+from steepest.trees import Array
+
+
+class Rollouts(abc.ABC):
+    """Runs actors on a task. Results depend on the arguments alone, never on threads or workers.
+
+    `noise` is always in unit form, `[steps, slots or episodes, outputs]`: `weights.spread` scales it.
+    """
+
+    path: str
+    task: Task
+    overhead_steps = 0  # Spent on neither training nor scoring: timing the simulator, replaying episodes.
+
+    @abc.abstractmethod
+    def start(self, actor: Actor, seeds: Array, ages: Array) -> None:
+        """Open one slot for each seed. A first episode is truncated as though it began at its age."""
+
+    @abc.abstractmethod
+    def collect(self, actor: Actor, weights: Weights, noise: Array, seeds: Array) -> tuple[Batch, list[str]]:
+        """Go on with every slot's episode. One that ends at `[t, n]` is followed by one from `seeds[t, n]`.
+
+        Also returns a description of each step that was not finite.
+        """
+
+    @abc.abstractmethod
+    def play(
+        self,
+        actor: Actor,
+        weights: Weights,
+        seeds: Array,
+        purpose: Hashable,
+        *,
+        limit: int | None = None,
+        noise: Array | None = None,
+        record: bool = False,
+        measure: bool = False,
+    ) -> Episodes:
+        """One whole episode for each seed, of at most `limit` steps, leaving the open slots untouched.
+
+        `weights.params` may have a row for each episode, which scores a population. `record` keeps the
+        trajectories and `measure` the inputs' moments. Different purposes share no simulator.
+        """
+
+    @abc.abstractmethod
+    def snapshot(self) -> list[Mapping[str, Array]]:
+        """Each open slot, as arrays."""
+
+    @abc.abstractmethod
+    def restore(self, actor: Actor, slots: list[Mapping[str, Array]]) -> bool:
+        """Reopen the slots. False means that the task could not be put back, and `start` is needed."""
+
+    def close(self) -> None:  # noqa: B027 (a path may hold nothing to release)
+        pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.close()
+
+
+def describe_fault(task: Task, seed: int, step: int, column: int, cause: str | None = None) -> str:
+    """`column` counts through the flat observation, and then to the reward."""
+    names = task.observation_names
+    field = f"observation[{names[column] if column < len(names) else column}]"
+    what = cause or f"{'reward' if column == task.observations.size else field} is not finite"
+    return f"episode with seed {seed}, step {step}: {what}"

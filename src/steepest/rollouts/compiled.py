@@ -1,0 +1,205 @@
+"""Rollouts of a plant as one compiled program, which a learner's update can join."""
+
+import functools
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from steepest import trees
+from steepest.batch import OVERFLOW, Batch, Episodes
+from steepest.policy.network import Actor, Weights
+from steepest.rollouts.base import Rollouts, describe_fault
+from steepest.rollouts.pieces import episode_moments, pad
+from steepest.runtime import jax_scope
+from steepest.tasks.plant import Episode, Plant
+from steepest.trees import Array
+
+
+class Slots(NamedTuple):
+    episode: Episode
+    inputs: Array
+    memory: Array
+    age: Array
+
+
+class Faults(NamedTuple):
+    """For each step or episode: the column that was not finite (or -1), the seed, and the step."""
+
+    column: Array
+    seed: Array
+    step: Array
+
+
+class CompiledRollouts(Rollouts):
+    path = "compiled"
+    task: Plant
+
+    def __init__(self, plant: Plant) -> None:
+        self.task = plant
+        self.slots: Slots | None = None
+
+    def start(self, actor: Actor, seeds: Array, ages: Array) -> None:
+        with jax_scope():
+            self.slots = _begin(self.task, actor, seeds)._replace(age=jax.device_put(ages))
+
+    def collect(self, actor: Actor, weights: Weights, noise: Array, seeds: Array) -> tuple[Batch, list[str]]:
+        with jax_scope():
+            self.slots, batch, faults = collect(self.task, actor, self.slots, weights, noise, seeds)
+        return jax.device_get(batch), self.describe(jax.device_get(faults))
+
+    def play(
+        self,
+        actor: Actor,
+        weights: Weights,
+        seeds: Array,
+        purpose: Hashable,
+        *,
+        limit: int | None = None,
+        noise: Array | None = None,
+        record: bool = False,
+        measure: bool = False,
+    ) -> Episodes:
+        with jax_scope():
+            result = _play(self.task, actor, record, measure, weights, seeds, limit or self.task.horizon, noise)
+        episodes, faults = jax.device_get(result)
+        trajectories = episodes.trajectories and pad(episodes.trajectories, episodes.lengths.max())
+        played: Episodes = episodes._replace(trajectories=trajectories, faults=tuple(self.describe(faults)))
+        return played
+
+    def describe(self, faults: Faults) -> list[str]:
+        column, seed, step = (field[faults.column >= 0] for field in faults)
+        return list(map(functools.partial(describe_fault, self.task), seed, step, column))
+
+    def snapshot(self) -> list[Mapping[str, Array]]:
+        leaves = jax.device_get(jax.tree.leaves(self.slots))
+        return [trees.flatten(row) for row in zip(*leaves, strict=True)]
+
+    def restore(self, actor: Actor, slots: list[Mapping[str, Array]]) -> bool:
+        self.start(actor, np.zeros(len(slots), np.uint64), np.zeros(len(slots), int))
+        structure = jax.tree.structure(self.slots)
+        leaves = [np.array([slot[str(index)] for slot in slots]) for index in range(structure.num_leaves)]
+        self.slots = jax.tree.unflatten(structure, leaves)
+        return True
+
+
+def _fresh(plant: Plant, actor: Actor, seeds: Array) -> Slots:
+    episode = jax.vmap(functools.partial(plant.begin, jnp))(seeds)
+    memory = actor.blank(jnp, len(seeds))
+    inputs = actor.inputs(jnp, jax.vmap(functools.partial(plant.see, jnp))(episode), memory)
+    return Slots(episode, inputs, memory, jnp.zeros(len(seeds), int))
+
+
+_begin = jax.jit(_fresh, static_argnums=(0, 1))
+
+
+def _step(plant: Plant, actor: Actor, bound: Any, slots: Slots, noise: Array | None) -> tuple[Slots, Batch, Faults]:
+    sample, action, memory = actor.act(jnp, bound, slots.inputs, slots.memory, noise)
+    episode, reward, terminated = jax.vmap(functools.partial(plant.advance, jnp))(slots.episode, action)
+    observation = jax.vmap(functools.partial(plant.see, jnp))(episode)
+    bad = ~(jnp.abs(jnp.column_stack([observation, reward])) < OVERFLOW)
+    column = jnp.where(bad, jnp.arange(bad.shape[1])[None], bad.shape[1]).min(1)
+    faulty = column < bad.shape[1]
+    observation = jnp.where(faulty[:, None], slots.inputs[:, : observation.shape[1]], observation)
+    inputs, age = actor.inputs(jnp, observation, memory), slots.age + 1
+    terminated |= faulty
+    failed = terminated if plant.termination == "failure" else faulty
+    outcome = (jnp.where(faulty, 0.0, reward), terminated, age >= plant.horizon, failed)
+    row = Batch(slots.inputs, sample, *outcome, inputs, slots.age, jnp.ones_like(faulty))
+    return Slots(episode, inputs, memory, age), row, Faults(jnp.where(faulty, column, -1), episode.seed, age)
+
+
+def _where(chosen: Array, new: trees.Tree, old: trees.Tree) -> trees.Tree:
+    def pick(a: Array, b: Array) -> Array:
+        return jnp.where(chosen.reshape(-1, *[1] * (a.ndim - 1)), a, b)
+
+    picked: trees.Tree = jax.tree.map(pick, new, old)
+    return picked
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def collect(
+    plant: Plant, actor: Actor, slots: Slots, weights: Weights, noise: Array, seeds: Array
+) -> tuple[Slots, Batch, Faults]:
+    bound = actor.bind(jnp, weights)
+
+    def step(slots: Slots, draws: tuple[Array, Array]) -> tuple[Slots, tuple[Batch, Faults]]:
+        slots, row, faults = _step(plant, actor, bound, slots, draws[0])
+        return _where(row.terminated | row.truncated, _fresh(plant, actor, draws[1]), slots), (row, faults)
+
+    slots, (batch, faults) = jax.lax.scan(step, slots, (noise * weights.spread[None, None], seeds))
+    return slots, batch, faults
+
+
+class _Playing(NamedTuple):
+    time: Array
+    slots: Slots
+    running: Array
+    returns: Array
+    lengths: Array
+    failed: Array
+    fault: Array
+    sums: tuple[Array, ...]
+    trajectories: Batch | None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _play(
+    plant: Plant,
+    actor: Actor,
+    record: bool,
+    measure: bool,
+    weights: Weights,
+    seeds: Array,
+    limit: Array,
+    noise: Array | None,
+) -> tuple[Episodes, Faults]:
+    bound, first = actor.bind(jnp, weights), _fresh(plant, actor, seeds)
+
+    def step(now: _Playing) -> _Playing:
+        kick = None if noise is None else noise[now.time] * weights.spread[None]
+        slots, row, faults = _step(plant, actor, bound, now.slots, kick)
+        running, trajectories = now.running, now.trajectories
+        if trajectories is not None:
+            row = row._replace(truncated=row.age + 1 >= limit)
+            kept = _where(running, row, jax.tree.map(jnp.zeros_like, row))
+            trajectories = jax.tree.map(lambda rows, new: rows.at[now.time].set(new), trajectories, kept)
+        moved = jnp.where(running[:, None], row.observation - first.inputs, 0.0)
+        return _Playing(
+            now.time + 1,
+            slots,
+            running & ~row.terminated,
+            now.returns + jnp.where(running, row.reward, 0.0),
+            now.lengths + running,
+            now.failed | (running & row.failed),
+            jnp.where(running, faults.column, now.fault),
+            tuple(total + moved**power for power, total in enumerate(now.sums, 1)),
+            trajectories,
+        )
+
+    blank = None
+    if record:
+        row = jax.eval_shape(lambda: _step(plant, actor, bound, first, None)[1])
+        blank = jax.tree.map(lambda field: jnp.zeros((plant.horizon, *field.shape), field.dtype), row)
+    zero, sums = first.age, (jnp.zeros_like(first.inputs),) * 2 * measure
+    begun = _Playing(jnp.zeros((), int), first, zero == 0, zero * 0.0, zero, zero != 0, zero - 1, sums, blank)
+    end = jax.lax.while_loop(lambda now: (now.time < limit) & now.running.any(), step, begun)
+    moments = episode_moments(jnp, end.lengths, end.fault >= 0, first.inputs, *end.sums) if measure else None
+    cut = end.running & (limit < plant.horizon)
+    episodes = Episodes(end.returns, end.lengths, end.failed, cut, moments, end.trajectories)
+    return episodes, Faults(end.fault, seeds, end.lengths)
+
+
+def can_trace(actor: Actor, weights: Weights) -> bool:
+    def act() -> Any:
+        inputs = jnp.zeros((2, actor.observations.size))
+        return actor.act(jnp, actor.bind(jnp, weights), inputs, actor.blank(jnp, 2), None)
+
+    try:
+        with jax_scope():
+            jax.eval_shape(act)
+    except Exception:  # A real fault in the user's law is raised again, plainly, on the host.
+        return False
+    return True

@@ -1,0 +1,54 @@
+"""Cutting a set of episodes into pieces, and joining the pieces' results."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from steepest.batch import Batch, Episodes, Moments
+from steepest.policy.network import Weights
+from steepest.trees import Array, Namespace
+
+
+def select(weights: Weights, noise: Array | None, chosen: Array) -> tuple[Weights, Array | None]:
+    """The weights and the noise of the chosen episodes."""
+    params = weights.params[chosen] if weights.params.ndim == 2 else weights.params
+    return weights._replace(params=params), None if noise is None else noise[:, chosen]
+
+
+def join_batches(pieces: Sequence[Batch], order: Array | slice = slice(None)) -> Batch:
+    steps = max(len(piece.reward) for piece in pieces)
+    fields = zip(*(pad(piece, steps) for piece in pieces), strict=True)
+    return Batch._make(np.concatenate(field, axis=1)[:, order] for field in fields)
+
+
+def join_episodes(pieces: Sequence[Episodes], order: Array | slice = slice(None)) -> Episodes:
+    if len(pieces) == 1:
+        return pieces[0]
+
+    def join(groups: Sequence[Sequence[Array]]) -> list[Array]:
+        return [np.concatenate(field)[order] for field in zip(*groups, strict=True)]
+
+    returns, lengths, failed, cut = join([piece[:4] for piece in pieces])
+    moments = [piece.inputs for piece in pieces if piece.inputs]
+    batches = [piece.trajectories for piece in pieces if piece.trajectories]
+    inputs = Moments(*join(moments)) if moments else None
+    faults = tuple(fault for piece in pieces for fault in piece.faults)
+    return Episodes(returns, lengths, failed, cut, inputs, join_batches(batches, order) if batches else None, faults)
+
+
+def pad(batch: Batch, steps: int) -> Batch:
+    """`batch` cut or lengthened to `steps`, with steps that are not valid."""
+    missing = steps - len(batch.reward)
+    if missing <= 0:
+        return Batch._make(field[:steps] for field in batch)
+    return Batch._make(np.pad(field, [(0, missing)] + [(0, 0)] * (field.ndim - 1)) for field in batch)
+
+
+def episode_moments(
+    xp: Namespace, lengths: Array, faulted: Array, origin: Array, total: Array, squares: Array
+) -> Moments:
+    """From sums of (inputs - origin) and its square. An episode that blew up counts for nothing."""
+    clean, count = ~faulted[:, None], lengths[:, None]
+    shift = xp.where(clean, total, 0) / count
+    variance = xp.maximum(xp.where(clean, squares, 0) / count - shift**2, 0)
+    return Moments(xp.where(faulted, 0.0, lengths), xp.where(clean, origin, 0) + shift, variance)

@@ -1,0 +1,102 @@
+"""Files that are either whole or absent, and arrays stored with a version and a checksum."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from steepest.errors import SteepestError
+from steepest.trees import Array
+
+VERSIONS = {"policy": 1, "checkpoint": 1, "run": 1, "comparison": 1}
+MAX_FILE_BYTES = 8 * 2**30
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SteepestError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    """Replace `path` in one step, so that a crash or a full disk leaves the old file intact."""
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        try:
+            with partial.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def stamp(kind: str) -> dict[str, Any]:
+    return {"format": f"steepest-{kind}", "version": VERSIONS[kind]}
+
+
+def check_stamp(path: Path, header: Any, kind: str) -> None:
+    found = header.get("format") if isinstance(header, dict) else None
+    if found != f"steepest-{kind}" or not isinstance(header.get("version"), int):
+        raise SteepestError(f"{path} is not a Steepest {kind} file" + (f": it is a {found}." if found else "."))
+    if header["version"] > VERSIONS[kind]:
+        raise SteepestError(
+            f"{path} has {kind} format {header['version']}, and this Steepest reads up to "
+            f"{VERSIONS[kind]}. Upgrade Steepest."
+        )
+
+
+def read_json(path: Path, kind: str) -> dict[str, Any]:
+    with _reading(path, kind):
+        content: dict[str, Any] = json.loads(path.read_bytes())
+    check_stamp(path, content, kind)
+    return content
+
+
+def write_arrays(path: Path, kind: str, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+    tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    stamped = stamp(kind) | dict(header)
+    stamped["checksum"] = _checksum(stamped, tensors)
+    write_atomically(path, safetensors.numpy.save(tensors, {"steepest": json.dumps(stamped)}))
+
+
+def read_arrays(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Array]]:
+    with _reading(path, kind), safetensors.safe_open(path, "numpy") as file:
+        header = json.loads((file.metadata() or {}).get("steepest", "null"))
+        check_stamp(path, header, kind)
+        arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
+    if header.pop("checksum", None) != _checksum(header, arrays):
+        raise SteepestError(f"{path} is damaged: its contents do not match their checksum.")
+    return header, arrays
+
+
+@contextlib.contextmanager
+def _reading(path: Path, kind: str) -> Iterator[None]:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise SteepestError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 30} GiB.")
+        yield
+    except SteepestError:
+        raise
+    except OSError as error:
+        raise SteepestError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except (ValueError, TypeError, RecursionError, safetensors.SafetensorError) as error:
+        raise SteepestError(f"{path} is damaged, or is not a Steepest {kind} file ({error}).") from error
+
+
+def _checksum(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> str:
+    digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name}{array.dtype.str}{array.shape}".encode())
+        digest.update(array.reshape(-1).data)
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""What can be controlled: Gymnasium environments, MuJoCo models, plants and linear systems."""

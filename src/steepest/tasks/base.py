@@ -1,0 +1,164 @@
+"""The interface between a task and the rollouts that run it."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import gymnasium
+
+from steepest.errors import SteepestError, unknown
+from steepest.policy.network import Actor
+from steepest.policy.policy import Policy
+from steepest.policy.spaces import MAX_SIZE, Actions, Observations, Space
+from steepest.trees import Array
+
+MAX_HORIZON = 10_000_000
+
+Termination: TypeAlias = Literal["failure", "goal", "neutral"]
+
+
+class Step(NamedTuple):
+    """One step of every slot. The arrays are the caller's to keep."""
+
+    observation: Array
+    reward: Array
+    terminated: Array
+    truncated: Array | None = None  # Beyond the horizon, which rollouts enforce themselves.
+
+
+class Simulations(abc.ABC):
+    """A fixed number of slots, stepped from Python. No slot's results may depend on another slot."""
+
+    @abc.abstractmethod
+    def reset(self, slots: Array, seeds: Array) -> Array:
+        """Start an episode in each of `slots` (sorted), and return their flat observations."""
+
+    @abc.abstractmethod
+    def step(self, actions: Array, running: Array | None) -> Step:
+        """Advance the slots in the mask `running`, or all. Other slots' results are meaningless."""
+
+    @abc.abstractmethod
+    def snapshot(self, slot: int) -> dict[str, Array]: ...
+
+    @abc.abstractmethod
+    def restore(self, slot: int, saved: Mapping[str, Array]) -> bool:
+        """Put a slot back as it was; False if that proves impossible."""
+
+    def fault(self, slot: int) -> str | None:
+        """The simulator's own account of why a slot's last step was not finite."""
+        return None
+
+    def close(self) -> None:  # noqa: B027 (most simulations hold nothing to release)
+        pass
+
+
+class ArraySimulations(Simulations):
+    """Simulations whose whole state is the rows of the arrays in `self.state`."""
+
+    state: dict[str, Array]
+
+    def snapshot(self, slot: int) -> dict[str, Array]:
+        return {name: rows[slot].copy() for name, rows in self.state.items()}
+
+    def restore(self, slot: int, saved: Mapping[str, Array]) -> bool:
+        for name, rows in self.state.items():
+            rows[slot] = saved[name]
+        return True
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """How the user named a task, so that a run can be matched with it later."""
+
+    name: str | None = None
+    args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    source: str = ""  # A hash of the file that the name points to.
+
+
+class Task(abc.ABC):
+    observation_space: gymnasium.Space[Any]
+    action_space: gymnasium.Space[Any]
+    horizon: int
+    label: str
+    origin = Origin()
+    dt: float | None = None
+    observation_names: tuple[str, ...] = ()
+    action_names: tuple[str, ...] = ()
+    termination: Termination = "neutral"
+    time_limited = True  # False when `horizon` is only a guard against endless episodes.
+    finite_horizon = False  # True when nothing after the horizon matters, so that it ends the return.
+    path = "arrays"  # What the host's rollouts call themselves on this task.
+    cheap = False  # True when a step costs far less than learning from it.
+    copyable = True  # False when there can only be one simulation.
+    max_slots = 128  # The most simulations worth stepping side by side.
+
+    @functools.cached_property
+    def observations(self) -> Observations:
+        layout = Observations(Space.describe(self.observation_space, "observation"))
+        _check_size("observation", layout.size)
+        return layout
+
+    @functools.cached_property
+    def actions(self) -> Actions:
+        layout = Actions(Space.describe(self.action_space, "action"))
+        _check_size("action", layout.outputs)
+        return layout
+
+    @abc.abstractmethod
+    def simulations(self, count: int, threads: int) -> Simulations: ...
+
+    @abc.abstractmethod
+    def fingerprint(self) -> str:
+        """A hash of what defines the task: its class, arguments, wrappers and the user's source."""
+
+    def fastest(self, allow_jax: bool = True) -> "Task":
+        """The quickest task that is provably this one."""
+        return self
+
+    def natural_scales(self) -> tuple[Array, Array] | None:
+        """Typical sizes of (observation, action), for a task whose policies must have no offset."""
+        return None
+
+    def assess(self, policy: Policy) -> dict[str, Any]:
+        """Exact facts about a policy that a run on this task should report."""
+        return {}
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "label": self.label,
+            "name": self.origin.name,
+            "args": dict(self.origin.args),
+            "source": self.origin.source,
+            "fingerprint": self.fingerprint(),
+        }
+
+    def about(self) -> dict[str, Any]:
+        return {
+            "task": self.identity(),
+            "dt": self.dt,
+            "observation_names": list(self.observation_names),
+            "action_names": list(self.action_names),
+        }
+
+    def check_fits(self, actor: Actor) -> None:
+        for role, theirs, ours in (
+            ("observations", actor.observations.space, self.observations.space),
+            ("actions", actor.actions.space, self.actions.space),
+        ):
+            if not theirs.fits(ours):
+                raise SteepestError(
+                    f"The policy does not fit {self.label}: its {role} are {theirs}, and the task's are {ours}."
+                )
+
+
+def checked_termination(termination: Termination) -> Termination:
+    if termination not in ("failure", "goal", "neutral"):
+        raise unknown("termination", str(termination), ("failure", "goal", "neutral"))
+    return termination
+
+
+def _check_size(role: str, size: int) -> None:
+    if not 0 < size <= MAX_SIZE:
+        raise SteepestError(f"The {role} space flattens to {size:,} numbers; it must be 1 to {MAX_SIZE:,}.")

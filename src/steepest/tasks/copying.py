@@ -1,0 +1,46 @@
+"""Faithful copies of a live environment, for other slots and other processes."""
+
+import functools
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import gymnasium
+from gymnasium.utils import EzPickle
+
+
+def copier(env: gymnasium.Env[Any, Any]) -> Callable[[], gymnasium.Env[Any, Any]] | None:
+    """A function that makes copies of `env` as it is now, or None if it cannot be copied."""
+    buffer = io.BytesIO()
+    try:
+        _Pickler(buffer).dump(env)
+        make = functools.partial(pickle.loads, buffer.getvalue())
+        make()
+    except Exception:  # Sockets, locks and foreign handles each refuse in their own way.
+        return None
+    return make
+
+
+def can_pickle(value: Any) -> bool:
+    try:
+        cloudpickle.dumps(value)
+    except Exception:
+        return False
+    return True
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """EzPickle rebuilds an object from its constructor's arguments, and so loses every later change."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, EzPickle):
+            return super().reducer_override(value)
+        attributes = {name: part for name, part in vars(value).items() if can_pickle(part)}
+        construct = functools.partial(type(value), *value._ezpickle_args, **value._ezpickle_kwargs)
+        return construct, (), attributes, None, None, _overlay
+
+
+def _overlay(value: Any, attributes: dict[str, Any]) -> None:
+    vars(value).update(attributes)

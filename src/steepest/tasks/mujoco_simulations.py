@@ -1,0 +1,271 @@
+"""Stepping a `MujocoTask` on `mujoco.batch`."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from steepest import seeds
+from steepest.errors import SteepestError, import_extra, unknown
+from steepest.tasks.base import ArraySimulations, Step
+from steepest.tasks.mujoco_model import mujoco
+from steepest.trees import Array
+
+batches: Any = import_extra("mujoco.batch", "MuJoCo 4.2 or later", "mujoco")
+
+# For each thing that can be randomised: the kind of object that has it, and the model's arrays that scale.
+_RANDOMISABLE = {
+    "mass": ("body", ("body_mass", "body_inertia")),
+    "friction": ("geom", ("geom_friction",)),
+    "gain": ("actuator", ("actuator_gainprm", "actuator_biasprm")),
+    "damping": ("joint", ("dof_damping",)),
+}
+# Counters that split an episode's seed. A step's own draws count upward from _STEPS.
+_RANDOMISE, _BIAS, _PUSH, _STEPS = np.arange(4, dtype=np.uint64)[:, None]
+
+
+class Push(NamedTuple):
+    """Once in every `interval` seconds, at a random moment, a force acts on `body` for `duration` seconds.
+
+    Each of its world-frame components is uniform within ±`force` newtons; one number means x and y alike.
+    """
+
+    body: str
+    force: float | tuple[float, float, float]
+    interval: float = 2.0
+    duration: float = 0.1
+
+
+class Sim:
+    """Many simulations, seen as MuJoCo shows one, with a leading axis: `sim.qpos` is `[N, nq]`.
+
+    Every array of `MjData` is an attribute. `sim.joint(name).qpos`, `sim.body(name).xpos`,
+    `sim.sensor(name).data` and the other named views are true values, free of noise.
+    """
+
+    rate: Array
+
+    def __init__(self, batch: Any) -> None:
+        self._batch, self.model = batch, batch.model
+        self._contact_forces = np.zeros((batch.nsim, batch.model.nbody, 6))
+        self._outdated = np.zeros(batch.nsim, bool)
+        self.read_contact_forces = False
+        self.bindings = 0  # A derived field is zero until the batch's next call after its first use.
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("actuator", "body", "camera", "geom", "joint", "sensor", "site", "tendon"):
+            found: Any = functools.cache(functools.partial(_Named, self, name))
+        elif name in batches.DATA_FIELDS:
+            found = self._batch.bind(name)
+            self.bindings += 1
+        elif name == "rate":
+            raise SteepestError("sim.rate needs the MujocoTask's `track` function.")
+        else:
+            raise unknown("MuJoCo field", name, batches.DATA_FIELDS)
+        setattr(self, name, found)
+        return found
+
+    @property
+    def cfrc_ext(self) -> Array:
+        """External forces on bodies, which `mj_step` leaves for `mj_rnePostConstraint` to compute."""
+        self.read_contact_forces = True
+        for slot in np.flatnonzero(self._outdated).tolist():
+            data = self._batch.get_data(slot, self.scratch)
+            mujoco.mj_rnePostConstraint(self.model, data)
+            self._contact_forces[slot] = data.cfrc_ext
+        self._outdated[:] = False
+        return self._contact_forces
+
+    @functools.cached_property
+    def scratch(self) -> Any:
+        return mujoco.MjData(self.model)
+
+    def note_step(self, running: Array | None) -> None:
+        self._outdated[:] = True if running is None else running
+
+    def note_reset(self, slots: Array) -> None:
+        self._outdated[slots], self._contact_forces[slots] = False, 0.0
+
+
+class _Named(types.SimpleNamespace):
+    """One object's live slices, each looked up once: the batch's own views search at every access."""
+
+    def __init__(self, sim: Sim, kind: str, name: str) -> None:
+        super().__init__(_sim=sim, _view=_lookup(sim._batch, kind, name))
+
+    def __getattr__(self, field: str) -> Array:
+        if field == "cfrc_ext":
+            return self._sim.cfrc_ext[:, self._view.id]
+        setattr(self, field, getattr(self._view, field))
+        self._sim.bindings += 1
+        return getattr(self, field)
+
+
+def _lookup(owner: Any, kind: str, name: str) -> Any:
+    try:
+        return getattr(owner, kind)(name)
+    except KeyError as error:
+        raise SteepestError(f"The MuJoCo model has no such {kind}. {error.args[0]}") from error
+
+
+class MujocoSimulations(ArraySimulations):
+    def __init__(self, task: Any, count: int, threads: int) -> None:
+        self._task, self._count = task, count
+        persistent = task.refresh or task.reads_contact_forces
+        self._batch = batches.Batch(task.model, count, min(threads, count), persistent)
+        self._stage = int(mujoco.mjtStage.mjSTAGE_VEL if task.refresh else mujoco.mjtStage.mjSTAGE_NONE)
+        self._controls = self._batch.ctrl
+        warnings = mujoco.mjtWarning
+        self._divergences = self._batch.warning[:, warnings.mjWARN_BADQPOS : warnings.mjWARN_BADCTRL + 1]
+        self._factors = [_randomiser(task.model, name, span) for name, span in task.randomize.items()]
+        self._pushed = _lookup(self._batch, "body", task.push.body).xfrc_applied[:, :3] if task.push else None
+        self.sim = Sim(self._batch)
+        self.state = {
+            "physics": self._batch.state,
+            "seed": np.zeros(count, np.uint64),
+            "time": np.zeros(count, np.uint64),
+            "queue": np.zeros((count, task.delay, task.model.nu)),
+        }
+        self._bind_fields()
+
+    def _bind_fields(self) -> None:
+        """Call each function once, so that the batch computes what they read from the first step on."""
+        task = self._task
+        with np.errstate(all="ignore"):
+            if task.track:
+                self.state["tracked"] = self.sim.rate = np.zeros_like(task.track(self.sim), float)
+            self._measure(np.zeros((self._count, task.model.nu)))
+
+    def reset(self, slots: Array, episode_seeds: Array) -> Array:
+        task, batch, state = self._task, self._batch, self.state
+        state["seed"][slots], state["time"][slots] = episode_seeds, 0
+        self._randomise(slots)
+        batch.reset(slots, stage=0)
+        if task.reset:
+            data = self.sim.scratch
+            for slot, seed in zip(slots.tolist(), episode_seeds.tolist(), strict=True):
+                mujoco.mj_resetData(task.model, data)
+                task.reset(data, np.random.default_rng(seed))
+                mujoco.mj_getState(task.model, data, batch.state[slot], mujoco.mjtState.mjSTATE_INTEGRATION)
+        state["queue"][slots] = self._controls[slots, None]
+        batch.forward(slots)
+        self.sim.note_reset(slots)
+        if task.track:
+            state["tracked"][slots] = task.track(self.sim)[slots]
+            self.sim.rate[slots] = 0.0
+        return self._observe()[slots]
+
+    def step(self, actions: Array, running: Array | None) -> Step:
+        task, state, sim = self._task, self.state, self.sim
+        if task.delay:
+            self._controls[:] = state["queue"][:, 0]
+            state["queue"][:] = np.concatenate([state["queue"][:, 1:], actions[:, None]], axis=1)
+        else:
+            self._controls[:] = actions
+        if self._pushed is not None:
+            self._pushed[:] = self._push_forces()
+        self._batch.step(running, task.substeps, self._stage)
+        state["time"] += 1
+        sim.note_step(running)
+        if task.track:
+            tracked = task.track(sim)
+            sim.rate = (tracked - state["tracked"]) / task.dt
+            state["tracked"][:] = tracked
+        bindings = sim.bindings
+        step = self._measure(actions)
+        if sim.bindings != bindings:
+            raise SteepestError(
+                "A MujocoTask's functions must read the same fields at every call, not only inside an `if`."
+            )
+        if self._divergences.any():  # MuJoCo would quietly restart such a simulation and go on.
+            step.reward[self._divergences[..., 1].any(axis=1)] = np.nan
+        return step
+
+    def restore(self, slot: int, saved: Any) -> bool:
+        self.state["seed"][slot] = saved["seed"]
+        self._randomise(np.array([slot]))
+        return super().restore(slot, saved)
+
+    def fault(self, slot: int) -> str | None:
+        counts = self._divergences[slot, :, 1]
+        field = ("qpos", "qvel", "qacc", "ctrl")[counts.argmax()]
+        return f"MuJoCo diverged in {field}" if counts.any() else None
+
+    def _measure(self, actions: Array) -> Step:
+        task, sim = self._task, self.sim
+        reward = self._column("reward", task.reward(sim, actions), float)
+        ended = self._column("terminated", task.terminated(sim), bool) if task.terminated else None
+        return Step(self._observe(), reward, np.zeros(self._count, bool) if ended is None else ended)
+
+    def _column(self, name: str, values: Any, dtype: type) -> Array:
+        column = np.array(values, dtype)
+        if column.shape == (self._count,):
+            return column
+        if column.shape in ((), (self._count, 1)):
+            return np.broadcast_to(column.ravel(), self._count).copy()
+        raise SteepestError(
+            f"The MujocoTask's `{name}` must give one value for each of the {self._count} simulations, not "
+            f"shape {column.shape}. A joint's qpos is [N, 1]: take [:, 0] before mixing it with [N] arrays."
+        )
+
+    def _observe(self) -> Array:
+        task, state = self._task, self.state
+        observation = np.array(task.observe(self.sim), float)
+        if observation.ndim != 2 or len(observation) != self._count:
+            raise SteepestError(
+                f"The MujocoTask's `observe` must give one row for each of the {self._count} simulations, "
+                f"not shape {observation.shape}. Join the parts with np.column_stack."
+            )
+        if task.bias is not None:
+            observation += task.bias * seeds.normal(np, seeds.derive(state["seed"], _BIAS), len(task.bias))
+        if task.noise is not None:
+            stream = seeds.derive(state["seed"], _STEPS + state["time"])
+            observation += task.noise * seeds.normal(np, stream, len(task.noise))
+        return observation
+
+    def _push_forces(self) -> Array:
+        push, state = self._task.push, self.state
+        period, length = (max(1, round(seconds / self._task.dt)) for seconds in (push.interval, push.duration))
+        cycle, phase = np.divmod(state["time"], period)
+        draws = seeds.uniform(np, seeds.derive(seeds.derive(state["seed"], _PUSH), cycle), 4)
+        since = phase - np.floor(draws[:, 3] * max(period - length + 1, 1))
+        limit = push.force if np.ndim(push.force) else (push.force, push.force, 0.0)
+        return ((since >= 0) & (since < length))[:, None] * (2 * draws[:, :3] - 1) * limit
+
+    def _randomise(self, slots: Array) -> None:
+        if not self._factors:
+            return
+        stream = seeds.derive(self.state["seed"][slots], _RANDOMISE)
+        scaled: dict[str, Array] = {}
+        for index, (fields, factors) in enumerate(self._factors):
+            drawn = factors(seeds.derive(stream, np.array([index], np.uint64)))
+            for field in fields:
+                nominal = getattr(self._task.model, field)
+                shape = drawn.shape + (1,) * (nominal.ndim - 1)
+                scaled[field] = scaled.get(field, nominal) * drawn.reshape(shape)
+        for field, values in scaled.items():
+            self._batch.expand(field)[slots] = values
+        self._batch.set_const(slots)
+
+
+def _randomiser(model: Any, name: str, span: Any) -> tuple[tuple[str, ...], Callable[[Array], Array]]:
+    """The model's arrays that `name` scales, and a function from seeds to a factor for each of their rows."""
+    what, _, target = name.partition(":")
+    if what not in _RANDOMISABLE:
+        raise unknown("field to randomize", what, _RANDOMISABLE)
+    if np.shape(span) != (2,) or not 0 <= span[0] <= span[1] < np.inf:
+        raise SteepestError(f"randomize[{name!r}] must be factors (low, high), such as (0.8, 1.2), not {span!r}.")
+    kind, fields = _RANDOMISABLE[what]
+    owners = model.dof_jntid if kind == "joint" else np.arange(len(getattr(model, fields[0])))
+    chosen = owners == _lookup(model, kind, target).id if target else np.ones(len(owners), bool)
+    if what == "friction" and not target:
+        # A contact takes the larger friction of its two geoms, so separate factors would seldom lower it.
+        owners = np.zeros_like(owners)
+
+    def factors(stream: Array) -> Array:
+        draws = seeds.uniform(np, stream, len(owners))[:, owners]
+        return np.where(chosen, span[0] + (span[1] - span[0]) * draws, 1.0)
+
+    return fields, factors

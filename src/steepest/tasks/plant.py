@@ -1,0 +1,288 @@
+"""A system given as reset and step functions."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from steepest import seeds, trees
+from steepest.errors import SteepestError, finite_number, whole_number
+from steepest.runtime import jax_scope
+from steepest.tasks.base import (
+    MAX_HORIZON,
+    ArraySimulations,
+    Simulations,
+    Step,
+    Task,
+    Termination,
+    checked_termination,
+)
+from steepest.tasks.environment import EnvironmentTask
+from steepest.tasks.fingerprint import fingerprint
+from steepest.tasks.integration import sampled_step
+from steepest.trees import Array, Namespace
+
+StepFunction: TypeAlias = Callable[[Any, Any, Array], tuple[Any, Array, Array]]
+
+
+class Episode(NamedTuple):
+    """A plant's episode in flight. Each step's keys derive from the seed and the time."""
+
+    state: Any
+    seed: Array
+    time: Array
+
+
+class Plant(Task):
+    """A system in physical units, written for one episode with `jax.numpy`.
+
+    `reset(key) -> state` gives any nesting of arrays; `step(state, action, key) -> (state, reward,
+    terminated)`; `observe(state, key)` defaults to the whole state. Floats are float64. `horizon` is in
+    steps. `termination` says what ending early means: a "failure" never beats surviving, whereas with
+    "goal" or "neutral" the rewards alone decide. Functions that JAX cannot trace are run step by step in
+    worker processes instead; there, `np.random.default_rng(key)` gives random numbers.
+    """
+
+    cheap = True
+    max_slots = 1024
+
+    def __init__(
+        self,
+        reset: Callable[[Array], Any],
+        step: StepFunction,
+        action_space: gymnasium.Space[Any],
+        horizon: int,
+        observe: Callable[[Any, Array], Any] | None = None,
+        *,
+        dt: float | None = None,
+        termination: Termination = "failure",
+        name: str = "Plant",
+    ) -> None:
+        if not (callable(reset) and callable(step) and (observe is None or callable(observe))):
+            raise SteepestError("A Plant's reset, step and observe must be functions.")
+        if not isinstance(action_space, gymnasium.Space):
+            raise SteepestError("action_space must be a Gymnasium space, such as gymnasium.spaces.Box(-1, 1, (2,)).")
+        self.reset, self.step, self.observe = reset, step, observe
+        self.action_space, self.label = action_space, name
+        self.horizon = whole_number("horizon", horizon, most=MAX_HORIZON)
+        self.dt = None if dt is None else finite_number("dt", dt, positive=True)
+        self.termination = checked_termination(termination)
+
+    @classmethod
+    def continuous(
+        cls,
+        reset: Callable[[Array], Any],
+        derivative: Callable[[Any, Any], Any],
+        reward: Callable[[Any, Any], Array],
+        action_space: gymnasium.Space[Any],
+        horizon: int,
+        dt: float,
+        *,
+        substeps: int = 4,
+        terminated: Callable[[Any], Array] | None = None,
+        **options: Any,
+    ) -> Self:
+        """A plant from dx/dt = `derivative(state, action)`, with the action held for `dt` seconds.
+
+        Each sample takes `substeps` RK4 steps. A dict of derivatives may leave out the constant entries
+        of a dict state. `reward(state, action)` and `terminated(state)` see the state after the sample.
+        """
+        substeps = whole_number("substeps", substeps, most=100_000)
+        step = functools.partial(sampled_step, derivative, reward, terminated, dt, substeps)
+        return cls(reset, step, action_space, horizon, dt=dt, **options)
+
+    @functools.cached_property
+    def observation_space(self) -> gymnasium.Space[Any]:  # type: ignore[override]
+        with jax_scope():
+            if self.traceable:
+                import jax
+
+                return _space_of(jax.eval_shape(functools.partial(self._first_sight, jax.numpy), np.uint64(0)))
+            return _space_of(self._first_sight(np, np.zeros((), np.uint64)))
+
+    @functools.cached_property
+    def traceable(self) -> bool:
+        import jax
+
+        def one_step(seed: Array, action: Array) -> Any:
+            episode = self.begin(jax.numpy, seed)
+            return self.sight(jax.numpy, self.advance(jax.numpy, episode, action)[0])
+
+        try:
+            with jax_scope():
+                jax.eval_shape(one_step, np.uint64(0), np.zeros(self.actions.size, self.actions.dtype))
+        except SteepestError:
+            raise
+        except Exception:  # A real fault in the user's code is raised again, plainly, step by step.
+            return False
+        return True
+
+    def begin(self, xp: Namespace, seed: Array) -> Episode:
+        state = self.reset(_key(xp, seed, xp.zeros((), xp.uint64)))
+        return Episode(_widen(xp, state), seed, xp.zeros((), xp.uint64))
+
+    def advance(self, xp: Namespace, episode: Episode, action: Array) -> tuple[Episode, Array, Array]:
+        key = _key(xp, episode.seed, 2 * episode.time + 2)
+        result = self.step(episode.state, _widen(xp, self.actions.decode(xp, action)), key)
+        if not (isinstance(result, tuple) and len(result) == 3):
+            raise SteepestError("A Plant's step must return (state, reward, terminated).")
+        reward, terminated = xp.asarray(result[1], xp.float64), xp.asarray(result[2], bool)
+        if reward.size != 1 or terminated.size != 1:
+            raise SteepestError(
+                f"A Plant's reward and terminated must each be one value; their shapes are {reward.shape} "
+                f"and {terminated.shape}."
+            )
+        state = result[0] if xp is np else _conform(result[0], episode.state)
+        return Episode(state, episode.seed, episode.time + 1), reward.reshape(()), terminated.reshape(())
+
+    def see(self, xp: Namespace, episode: Episode) -> Array:
+        return self.observations.flatten(xp, self.sight(xp, episode))
+
+    def sight(self, xp: Namespace, episode: Episode) -> Any:
+        if self.observe is None:
+            return episode.state
+        return self.observe(episode.state, _key(xp, episode.seed, 2 * episode.time + 1))
+
+    def _first_sight(self, xp: Namespace, seed: Array) -> Any:
+        return self.sight(xp, self.begin(xp, seed))
+
+    def simulations(self, count: int, threads: int) -> Simulations:
+        return PlantSimulations(self, count)
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.reset, self.step, self.observe, self.horizon, self.termination)
+
+    def fastest(self, allow_jax: bool = True) -> Task:
+        return self if self.traceable else self._stepwise
+
+    @functools.cached_property
+    def _stepwise(self) -> Task:
+        task = EnvironmentTask(PlantEnvironment(self), functools.partial(PlantEnvironment, self))
+        task.horizon, task.termination = self.horizon, self.termination
+        return task
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_stepwise"}
+
+
+class PlantEnvironment(gymnasium.Env[Any, Any]):
+    """A plant that JAX cannot trace, on the general path."""
+
+    def __init__(self, plant: Plant) -> None:
+        self._plant = plant
+        self.observation_space, self.action_space = plant.observation_space, plant.action_space
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        with jax_scope():
+            self._episode = self._plant.begin(np, np.array(seed or 0, np.uint64))
+            return self._plant.sight(np, self._episode), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        plant = self._plant
+        with jax_scope():
+            self._episode, reward, terminated = plant.advance(np, self._episode, plant.actions.encode(np, action))
+            return plant.sight(np, self._episode), float(reward), bool(terminated), False, {}
+
+
+class PlantSimulations(ArraySimulations):
+    """A compiled plant stepped from Python, for controllers that JAX cannot trace."""
+
+    def __init__(self, plant: Plant, count: int) -> None:
+        self._plant, self._seeds = plant, np.zeros(count, np.uint64)
+        self._template, _ = _batched(plant, "begin", self._seeds)
+        self.state = {path: np.array(rows) for path, rows in trees.flatten(self._template).items()}
+
+    def reset(self, slots: Array, seeds: Array) -> Array:
+        self._seeds[slots] = seeds
+        episodes, observations = _batched(self._plant, "begin", self._seeds)
+        for path, rows in trees.flatten(episodes).items():
+            self.state[path][slots] = rows[slots]
+        return observations[slots]
+
+    def step(self, actions: Array, running: Array | None) -> Step:
+        episodes, *step = _batched(self._plant, "advance", trees.refill(self._template, self.state), actions)
+        self.state = {path: np.array(rows) for path, rows in trees.flatten(episodes).items()}
+        return Step(*map(np.array, step))
+
+
+def _batched(plant: Plant, name: str, *arguments: Any) -> Any:
+    import jax
+
+    with jax_scope():
+        return jax.device_get(_compile_batched(plant)[name](*arguments))
+
+
+@functools.lru_cache(maxsize=8)
+def _compile_batched(plant: Plant) -> dict[str, Callable[..., Any]]:
+    import jax
+
+    def begin(seed: Array) -> Any:
+        episode = plant.begin(jax.numpy, seed)
+        return episode, plant.see(jax.numpy, episode)
+
+    def advance(episode: Episode, action: Array) -> Any:
+        episode, reward, terminated = plant.advance(jax.numpy, episode, action)
+        return episode, plant.see(jax.numpy, episode), reward, terminated
+
+    return {"begin": jax.jit(jax.vmap(begin)), "advance": jax.jit(jax.vmap(advance))}
+
+
+def _key(xp: Namespace, seed: Array, counter: Array) -> Array:
+    """A raw JAX key, which `np.random.default_rng` accepts as well."""
+    bits = seeds.derive(xp.reshape(seed, (1,)), xp.reshape(counter, (1,)))
+    return (bits >> np.array([32, 0], np.uint64)).astype(xp.uint32)
+
+
+def _widen(xp: Namespace, tree: Any) -> Any:
+    """Floats as float64, so that a small change to a large quantity is not rounded away."""
+
+    def widen(leaf: Any) -> Any:
+        is_float = isinstance(leaf, float) or getattr(getattr(leaf, "dtype", None), "kind", "") == "f"
+        return xp.asarray(leaf, xp.float64)[()] if is_float else leaf if xp is np else xp.asarray(leaf)
+
+    if xp is np:
+        return trees.map_leaves(lambda _, leaf: widen(leaf), tree)
+    import jax
+
+    return jax.tree.map(widen, tree)
+
+
+def _conform(state: Any, before: Any) -> Any:
+    """`state` with the types of `before`, as a compiled loop requires."""
+    import jax
+
+    def conform(path: Any, old: Array, new: Any) -> Array:
+        new, name = jax.numpy.asarray(new), f"state{jax.tree_util.keystr(path)}"
+        if new.shape != old.shape:
+            raise SteepestError(f"The Plant's {name} has shape {old.shape} from reset but {new.shape} from step.")
+        if new.dtype.kind == "f" and old.dtype.kind != "f":
+            raise SteepestError(
+                f"The Plant's {name} is {old.dtype} from reset but a float from step. "
+                "In reset, write it as a float: 0.0 rather than 0."
+            )
+        return new.astype(old.dtype)
+
+    if jax.tree.structure(state) != jax.tree.structure(before):
+        raise SteepestError(
+            f"The Plant's reset gives a state like {jax.tree.structure(before)}, but its step gives "
+            f"{jax.tree.structure(state)}."
+        )
+    return jax.tree_util.tree_map_with_path(conform, before, state)
+
+
+def _space_of(sight: Any) -> gymnasium.Space[Any]:
+    if hasattr(sight, "_asdict"):
+        return spaces.Dict([(name, _space_of(part)) for name, part in sight._asdict().items()])
+    if isinstance(sight, Mapping):
+        return spaces.Dict([(name, _space_of(sight[name])) for name in sorted(sight)])
+    if isinstance(sight, tuple | list):
+        return spaces.Tuple(map(_space_of, sight))
+    if not (hasattr(sight, "shape") or isinstance(sight, int | float)):
+        raise SteepestError(
+            f"A Plant's observation must be arrays, in dicts or tuples, not a {type(sight).__name__}. "
+            "Give it an `observe` function that picks them out."
+        )
+    return spaces.Box(-np.inf, np.inf, getattr(sight, "shape", ()), np.float64)

@@ -1,0 +1,206 @@
+"""From whatever names a task to the task."""
+
+import ast
+import contextlib
+import copy
+import functools
+import hashlib
+import importlib
+import inspect
+import re
+import sys
+import types
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import cloudpickle
+import gymnasium
+
+from steepest.errors import SteepestError, missing_extra, unknown, whole_number
+from steepest.tasks import copying
+from steepest.tasks.base import MAX_HORIZON, Origin, Task
+from steepest.tasks.environment import Env, EnvironmentTask
+
+TaskLike: TypeAlias = Any
+"""A name, a path, a `Task`, a `gymnasium.Env`, or a function that makes a task or an environment."""
+
+BUILT_IN = ("lqr/double-integrator", "lqr/laplacian")
+SYSTEM_FILES = (".toml", ".npz", ".mat")
+
+
+def resolve(task: TaskLike, args: Mapping[str, Any] | None = None) -> Task:
+    args = dict(args or {})
+    if not isinstance(task, str | Path):
+        return _from_object(task, args)
+    name, source = str(task), ""
+    if name.startswith("lqr/") or name.lower().endswith(SYSTEM_FILES):
+        from steepest.tasks import linear_sources
+
+        resolved: Task = linear_sources.from_name(name, args)
+    elif ".py:" in name or name.endswith(".py"):
+        resolved = _from_object(import_named(name), args)
+        source = hashlib.sha256(Path(name.rpartition(":")[0]).read_bytes()).hexdigest()[:16]
+    else:
+        resolved = _from_id(name, args)
+    resolved.origin, resolved.label = Origin(name, args, source), name
+    return resolved
+
+
+def from_record(identity: Mapping[str, Any], task: TaskLike, args: Mapping[str, Any] | None) -> Task:
+    """The task of a stored run or policy.
+
+    A file may come from anyone, so only a registered id and arguments that cannot be paths are taken from
+    it. Code and files must be named again by the user.
+    """
+    name, stored = identity.get("name"), dict(identity.get("args") or {})
+    if task is not None and not (isinstance(task, str | Path) and _same_name(str(task), name)):
+        return resolve(task, args)
+    if task is None and not is_registered(name):
+        again = f"--task {name}" if name else "task=... in Python, or --task file.py:name"
+        raise SteepestError(
+            f"This was trained on {identity.get('label')!r}. Steepest runs no code and opens no path that "
+            f"only a stored file names. If you trust it, name the task again: {again}"
+        )
+    for key, value in stored.items():
+        if key not in (args or {}) and not is_inert(key, value):
+            raise SteepestError(
+                f"This was trained with the task argument {key}={value!r}, which could name a file or code. "
+                f"If you trust it, give it again: --env-arg {key}=..."
+            )
+    return resolve(task or name, stored | dict(args or {}))
+
+
+def is_registered(name: Any) -> bool:
+    return isinstance(name, str) and (name in BUILT_IN or name in gymnasium.registry)
+
+
+def is_inert(key: str, value: Any) -> bool:
+    """Whether a stored argument is certainly plain data."""
+    if isinstance(value, list | tuple):
+        return all(is_inert(key, part) for part in value)
+    if isinstance(value, dict):
+        return all(is_inert(str(name), part) for name, part in value.items())
+    if isinstance(value, str):
+        return bool(re.fullmatch(r"[\w-]*", value)) and not re.search("file|path|dir|module|entry", key)
+    return True
+
+
+def parse_value(text: str) -> Any:
+    """A value typed on the command line: a Python literal, true, false, none, inf, or else text."""
+    words = {"true": True, "false": False, "none": None, "null": None}
+    if text.lower() in words:
+        return words[text.lower()]
+    for parse in (ast.literal_eval, float):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            return parse(text)
+    return text
+
+
+def import_named(reference: str) -> Any:
+    """The object that `file.py:name` points to."""
+    file, _, name = reference.rpartition(":")
+    if not file.endswith(".py") or not name:
+        raise SteepestError(f"Name the object in the file as well: {reference.rstrip(':')}:name")
+    path = Path(file).resolve()
+    if not path.is_file():
+        raise SteepestError(f"There is no file {file}.")
+    module = _run_file(path, path.read_bytes())
+    if not hasattr(module, name):
+        raise unknown(f"name in {file}:", name, [found for found in vars(module) if not found.startswith("_")])
+    return getattr(module, name)
+
+
+@functools.cache
+def _run_file(path: Path, source: bytes) -> types.ModuleType:
+    module = types.ModuleType(f"steepest_user_{hashlib.sha256(source).hexdigest()[:12]}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # Its neighbours import as they would for a script.
+    exec(compile(source, path, "exec"), vars(module))
+    cloudpickle.register_pickle_by_value(module)  # Workers cannot import it by name.
+    return module
+
+
+def _same_name(given: str, stored: Any) -> bool:
+    """Whether two names mean one task, from whichever folder they were typed."""
+    return isinstance(stored, str) and Path(given).name == Path(stored).name
+
+
+def _from_object(task: Any, args: dict[str, Any]) -> Task:
+    if isinstance(task, Task | gymnasium.Env):
+        if args:
+            raise SteepestError(f"This task is already built, so it cannot take the arguments {sorted(args)}.")
+        return task if isinstance(task, Task) else EnvironmentTask(task, copying.copier(task))
+    if isinstance(task, gymnasium.vector.VectorEnv):
+        raise SteepestError("Pass one environment, not a vector environment: Steepest makes its own copies.")
+    if all(hasattr(task, matrix) for matrix in "AB"):
+        raise SteepestError("A state-space model needs a cost: use LinearSystem.from_state_space(model, Q, R).")
+    if not callable(task):
+        raise SteepestError(
+            "A task is a Gymnasium id or environment, a LinearSystem, a Plant, a MujocoTask, or a function "
+            f"that makes one; not a {type(task).__name__}."
+        )
+    limit = None if "max_episode_steps" in inspect.signature(task).parameters else args.get("max_episode_steps")
+    own = {key: value for key, value in args.items() if key != "max_episode_steps" or limit is None}
+    _check_arguments(task, own)
+    make = functools.partial(_limited, task, own, limit)
+    made = make()
+    if isinstance(made, gymnasium.Env):
+        return EnvironmentTask(made, make)
+    return _from_object(made, {})
+
+
+def _limited(make: Callable[..., Any], args: dict[str, Any], limit: int | None) -> Any:
+    made = make(**args)
+    if limit is None:
+        return made
+    return gymnasium.wrappers.TimeLimit(made, whole_number("max_episode_steps", limit, most=MAX_HORIZON))
+
+
+def _from_id(name: str, args: dict[str, Any]) -> Task:
+    package, _, env_id = name.rpartition(":")
+    if package:
+        try:
+            importlib.import_module(package)
+        except ModuleNotFoundError as error:
+            raise SteepestError(f"Cannot import {package!r} for the task {name}: {error}.") from error
+    if env_id not in gymnasium.registry:
+        raise unknown("task", env_id, [*gymnasium.registry, *BUILT_IN])
+    spec = copy.deepcopy(gymnasium.registry[env_id])  # Workers lack the ids that a script registered.
+    entry = str(spec.entry_point)
+    if "mujoco" in entry:
+        importlib.import_module("steepest.tasks.mujoco_model")
+    if "max_episode_steps" in args:
+        args = args | {"max_episode_steps": whole_number("max_episode_steps", args["max_episode_steps"])}
+    try:
+        if isinstance(spec.entry_point, str):
+            spec.entry_point = gymnasium.envs.registration.load_env_creator(spec.entry_point)
+        own = {key: value for key, value in args.items() if key != "max_episode_steps"}
+        _check_arguments(spec.entry_point, spec.kwargs | own)
+        make = functools.partial(_make, spec, args)
+        return EnvironmentTask(make(), make)
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise missing_extra(name, "box2d") if "box2d" in entry else SteepestError(str(error)) from error
+
+
+def _make(spec: gymnasium.envs.registration.EnvSpec, args: dict[str, Any]) -> Env:
+    if "mujoco" in sys.modules:
+        importlib.import_module("steepest.tasks.mujoco_model")  # Keeps MuJoCo's log out of the folder.
+    return gymnasium.make(spec, disable_env_checker=True, **args)
+
+
+def _check_arguments(function: Any, args: Mapping[str, Any]) -> None:
+    signatures = [inspect.signature(function)]
+    if inspect.isclass(function) and function.__module__.startswith("gymnasium.envs.mujoco"):
+        signatures.append(inspect.signature(function.__mro__[1]))  # These pass **kwargs to their base.
+    parameters = [parameter for signature in signatures for parameter in signature.parameters.values()]
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signatures[-1].parameters.values()):
+        known = [parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
+        for name in args.keys() - set(known):
+            raise unknown("task argument", name, [*known, "max_episode_steps"])
+    try:
+        signatures[0].bind(**args)
+    except TypeError as error:
+        raise SteepestError(f"Cannot make the task: {error}. Give it with --env-arg.") from error

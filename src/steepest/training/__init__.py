@@ -1,0 +1,1 @@
+"""The one loop that every method runs in: budget, validation and checkpoints."""

@@ -1,0 +1,153 @@
+"""`train` and `resume`."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import threadpoolctl
+
+from steepest import storage
+from steepest.errors import SteepestError, finite_number, whole_number
+from steepest.methods.catalogue import settings_for
+from steepest.methods.declare import Method
+from steepest.policy.controller import Controller
+from steepest.policy.loading import load
+from steepest.policy.policy import Policy
+from steepest.rollouts import open_rollouts
+from steepest.tasks.resolve import TaskLike, from_record, resolve
+from steepest.training import assembly
+from steepest.training.folder import CHECKPOINT, RECORD, START, RunFolder, refuse_taken
+from steepest.training.loop import DEFAULT_STEPS, Callback, Trainer
+from steepest.training.recipe import Recipe, check_same_task, stored_method, stored_shape
+from steepest.training.run import Run
+from steepest.training.start import PolicyLike, interpret
+
+Announce: TypeAlias = Callable[[str, int], object]
+
+
+def train(
+    task: TaskLike,
+    method: str | Method = "auto",
+    policy: PolicyLike = None,
+    steps: float | None = None,
+    target: float | None = None,
+    seed: int = 0,
+    workers: int | None = None,
+    out: str | Path | None = None,
+    *,
+    env_args: Mapping[str, Any] | None = None,
+    callback: Callback | None = None,
+    on_start: Announce | None = None,
+    validate_every: int | None = None,
+) -> Run:
+    """Train a policy, and return the best one validated. Ctrl-C ends the run early and still returns it.
+
+    Args:
+        task: A Gymnasium id, environment or function that makes one; a `LinearSystem`, `Plant` or
+            `MujocoTask`; or "file.py:name". `env_args` go to whatever makes it.
+        method: A name, or settings such as `TRPO(max_kl=0.02)`.
+        policy: "linear", "mlp", `Linear`, `MLP`; or a start: a `Controller`, a policy or a gain matrix.
+        steps: The budget of simulator steps. Without it, the run ends when it has converged.
+        target: Stop once fresh episodes confirm this return.
+        workers: Threads or processes for the simulator. The result does not depend on it.
+        out: A folder for the policy, history, report and checkpoint.
+        callback: Called with each row of the history.
+        on_start: Called with what was chosen and the budget, before the first step.
+        validate_every: Steps between validations; 0 for only at the end. By default they are paced by cost.
+    """
+    began = time.perf_counter()
+    settings = settings_for(method)
+    path = None if out is None else Path(out)
+    if path:
+        refuse_taken(path)
+    resolved = resolve(task, env_args)
+    recipe = Recipe(
+        resolved,
+        settings,
+        interpret(policy, resolved),
+        None if steps is None else whole_number("steps", steps),
+        None if target is None else finite_number("target", target),
+        whole_number("seed", seed, least=0, most=2**64),
+        None if validate_every is None else whole_number("validate_every", validate_every, least=0),
+    )
+    with _trainer(recipe, workers, began) as trainer:
+        if path is None:
+            return _finish(trainer, None, callback, on_start)
+        start = recipe.policy if isinstance(recipe.policy, Policy) else None
+        with RunFolder.create(path, trainer.record, start) as folder:
+            return _finish(trainer, folder, callback, on_start)
+
+
+def resume(
+    out: str | Path,
+    task: TaskLike = None,
+    steps: float | None = None,
+    *,
+    workers: int | None = None,
+    env_args: Mapping[str, Any] | None = None,
+    method: Method | None = None,
+    controller: Controller | None = None,
+    callback: Callback | None = None,
+    on_start: Announce | None = None,
+) -> Run:
+    """Go on with the run in `out`, to end exactly where an unbroken one would.
+
+    A folder holds no code, so give again whatever was code: the `task` unless it is a registered id, the
+    `controller`, and a `method` whose settings hold functions. `steps` is a new total budget.
+    """
+    began = time.perf_counter()
+    folder = RunFolder(Path(out))
+    folder.read_record()
+    with folder:
+        with _damage_named(folder.path / RECORD):
+            stored = folder.read_record()["recipe"]
+            identity, settings = dict(stored["task"]), stored_method(stored, method)
+            warm = stored["policy"] == "start"
+            policy = load(folder.path / START, controller) if warm else stored_shape(stored["policy"])
+            numbers = [stored[name] for name in ("steps", "target", "seed", "validate_every")]
+        if controller is not None and not isinstance(controller, Controller):
+            raise SteepestError("To resume, give the whole Controller again: its bounds and scale matter.")
+        recipe = Recipe(from_record(identity, task, env_args), settings, policy, *numbers)
+        check_same_task(identity, recipe.task)
+        if steps is not None:
+            recipe = dataclasses.replace(recipe, steps=whole_number("steps", steps))
+        with _trainer(recipe, workers, began) as trainer:
+            trainer.record["task"] = identity
+            if (checkpoint := folder.path / CHECKPOINT).exists():
+                header, arrays = storage.read_arrays(checkpoint, "checkpoint")
+                with _damage_named(checkpoint):
+                    if header["recipe"] | {"steps": None} != stored | {"steps": None}:
+                        raise SteepestError(f"{checkpoint} does not belong to the run that {RECORD} describes.")
+                    trainer.restore(header, arrays)
+                del arrays
+            folder.write_record(trainer.record)
+            return _finish(trainer, folder, callback, on_start)
+
+
+@contextlib.contextmanager
+def _trainer(recipe: Recipe, workers: int | None, began: float) -> Iterator[Trainer]:
+    # BLAS threads would only fight the simulator's for the cores, and change last bits with their number.
+    with threadpoolctl.threadpool_limits(1, "blas"):
+        planned = assembly.plan(recipe.task, recipe.method, recipe.policy, recipe.seed)
+        with open_rollouts(recipe.task, planned[0][1].actor, workers, recipe.steps or DEFAULT_STEPS) as rollouts:
+            yield Trainer(recipe, rollouts, assembly.assemble(planned, rollouts, recipe.seed), began)
+
+
+def _finish(trainer: Trainer, folder: RunFolder | None, callback: Callback | None, on_start: Announce | None) -> Run:
+    if on_start:
+        on_start(trainer.description, trainer.budget)
+    run = trainer.run(folder, callback)
+    if folder:
+        folder.write_record(trainer.record, run.summary())
+    return run
+
+
+@contextlib.contextmanager
+def _damage_named(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, StopIteration) as error:
+        raise SteepestError(f"{path} is damaged: it lacks {error}.") from error

@@ -1,0 +1,47 @@
+"""From a method's settings to a driver on open rollouts."""
+
+from steepest.methods.catalogue import Auto
+from steepest.methods.declare import Method
+from steepest.methods.learner_settings import LearnerMethod
+from steepest.methods.search_settings import SearchMethod
+from steepest.policy.policy import Policy
+from steepest.policy.shapes import MLP, Linear
+from steepest.rollouts import Rollouts
+from steepest.tasks.base import Task
+from steepest.training import auto, start
+from steepest.training.driver import Driver
+from steepest.training.race import Race
+from steepest.training.searching import SearchDriver
+from steepest.training.start import Start
+
+
+def plan(task: Task, method: Method, policy: Linear | MLP | Policy | None, seed: int) -> list[tuple[Method, Start]]:
+    if isinstance(method, Auto):
+        chosen = auto.choose(task.fastest(), policy)
+    else:
+        default = MLP() if isinstance(method, LearnerMethod) and not task.natural_scales() else Linear()
+        chosen = [(method, policy or default)]
+    return [
+        (settings, start.warm(given) if isinstance(given, Policy) else start.fresh(given, task, seed))
+        for settings, given in chosen
+    ]
+
+
+def assemble(planned: list[tuple[Method, Start]], rollouts: Rollouts, seed: int) -> Driver:
+    drivers = [_driver(settings, begun, rollouts, seed) for settings, begun in planned]
+    if len(drivers) == 1:
+        return drivers[0]
+    return Race(drivers, auto.patience(rollouts.task, [driver.cost for driver in drivers]))
+
+
+def _driver(settings: Method, begun: Start, rollouts: Rollouts, seed: int) -> Driver:
+    # Only learners need JAX, which takes longer to import than many searches take to finish.
+    if isinstance(settings, SearchMethod):
+        return SearchDriver(settings, begun, rollouts, seed)
+    if isinstance(settings, LearnerMethod):
+        from steepest.training import learning
+
+        return learning.drive(settings, begun, rollouts, seed)
+    from steepest.training.nominal import NominalDriver
+
+    return NominalDriver(settings, begun, rollouts, seed)

@@ -1,0 +1,86 @@
+"""A driver joins one method to the rollouts. The loop sees nothing else of either."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from steepest.batch import Episodes
+from steepest.policy.controller import ControllerActor
+from steepest.policy.network import Network, Weights
+from steepest.tasks.base import Task
+from steepest.trees import Array
+
+
+class Candidate(NamedTuple):
+    method: str
+    actor: Network | ControllerActor
+    weights: Weights
+
+
+class Report(NamedTuple):
+    """One iteration."""
+
+    steps: int
+    returns: Array  # Of the episodes that finished in it.
+    failures: int
+    level: float  # How well the method is doing, as a return, judged from training alone.
+    info: Mapping[str, Any]
+    faults: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, episodes: Episodes, level: float, info: Mapping[str, Any]) -> "Report":
+        finished = episodes.returns[~episodes.cut]
+        return cls(episodes.steps, finished, int(episodes.failed.sum()), level, info, episodes.faults)
+
+
+class Driver(abc.ABC):
+    description: str
+    effort = 1.0  # What a training step costs, in validation steps.
+
+    @property
+    @abc.abstractmethod
+    def cost(self) -> int:
+        """The budget that the next iteration needs."""
+
+    @abc.abstractmethod
+    def advance(self, remaining: int, progress: float) -> Report:
+        """One iteration of at most `remaining` steps. `progress` is the share of the budget spent."""
+
+    @abc.abstractmethod
+    def candidate(self) -> Candidate:
+        """The policy that the method would deliver now."""
+
+    @abc.abstractmethod
+    def snapshot(self) -> dict[str, Array]: ...
+
+    @abc.abstractmethod
+    def restore(self, saved: Mapping[str, Array]) -> bool:
+        """False if training goes on from fresh episodes, and so not exactly as it would have."""
+
+    def candidates(self) -> list[Candidate]:
+        return [self.candidate()]
+
+    def fits(self, remaining: int) -> bool:
+        return self.cost <= remaining
+
+
+class EpisodeBudget:
+    """Keeps a batch of whole episodes within the budget.
+
+    With a time limit the worst case must fit. Without one it never would, so the longest episode so far
+    must, and episodes are cut where the budget ends.
+    """
+
+    def __init__(self, task: Task, episodes: int) -> None:
+        self.episodes, self._horizon = episodes, task.horizon
+        self.longest = task.horizon if task.time_limited else 1
+
+    @property
+    def cost(self) -> int:
+        return self.episodes * self.longest
+
+    def limit(self, remaining: int) -> int:
+        return min(self._horizon, remaining // self.episodes)
+
+    def note(self, episodes: Episodes) -> None:
+        self.longest = max(self.longest, int(episodes.lengths.max()))

@@ -1,0 +1,99 @@
+"""A run's folder. From the moment it exists, it can be resumed."""
+
+import csv
+import io
+import json
+import platform
+import shutil
+import sys
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+
+from steepest import storage
+from steepest.errors import SteepestError
+from steepest.policy.policy import FILE_NAME, Policy
+from steepest.training.run import Row
+
+RECORD, HISTORY, CHECKPOINT, START = "run.json", "history.csv", "checkpoint.safetensors", "start.safetensors"
+
+
+class RunFolder:
+    """Holds the folder's lock while it is entered."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = filelock.FileLock(path / ".lock", timeout=0)
+
+    @classmethod
+    def create(cls, path: Path, recipe: Mapping[str, Any], start: Policy | None) -> Self:
+        with storage.writing(path):
+            if not path.exists():
+                # Filled under another name, so that no moment finds the folder without its record.
+                draft = cls(path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}"))
+                draft.path.mkdir(parents=True)
+                try:
+                    draft._begin(recipe, start)
+                    draft.path.rename(path)
+                    return cls(path)
+                except OSError:
+                    if not path.exists():
+                        raise
+                finally:
+                    shutil.rmtree(draft.path, ignore_errors=True)
+            refuse_taken(path)
+            with cls(path) as folder:
+                refuse_taken(path)
+                folder._begin(recipe, start)
+        return folder
+
+    def __enter__(self) -> Self:
+        with storage.writing(self.path):
+            try:
+                self._lock.acquire()
+            except filelock.Timeout:
+                raise SteepestError(f"Another process is using the run in {self.path}.") from None
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._lock.release()
+
+    def read_record(self) -> dict[str, Any]:
+        if not (self.path / RECORD).exists():
+            raise SteepestError(f"{self.path} holds no run: there is no {RECORD} in it.")
+        return storage.read_json(self.path / RECORD, "run")
+
+    def write_record(self, recipe: Mapping[str, Any], result: Mapping[str, Any] | None = None) -> None:
+        record = storage.stamp("run") | {"recipe": recipe, "result": result, "versions": versions()}
+        storage.write_atomically(self.path / RECORD, json.dumps(record, indent=2) + "\n")
+
+    def write_history(self, history: list[Row]) -> None:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, list({name: None for row in history for name in row}), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(history)
+        storage.write_atomically(self.path / HISTORY, text.getvalue())
+
+    def _begin(self, recipe: Mapping[str, Any], start: Policy | None) -> None:
+        if start:
+            start.save(self.path / START)
+        self.write_record(recipe)
+
+
+def refuse_taken(path: Path) -> None:
+    if path.exists() and not path.is_dir():
+        raise SteepestError(f"{path} is a file; a run needs a folder.")
+    if (path / RECORD).exists():
+        raise SteepestError(f"{path} already holds a run. Choose another folder, or go on with: steepest resume {path}")
+    for name in (FILE_NAME, HISTORY, CHECKPOINT, "report.html"):
+        if (path / name).exists():
+            raise SteepestError(f"{path} already holds a {name}, which a run would overwrite. Choose another folder.")
+
+
+def versions() -> dict[str, str]:
+    """Of the libraries in use."""
+    loaded = (sys.modules.get(name) for name in ("steepest", "numpy", "gymnasium", "mujoco", "jax", "optax"))
+    return {"python": platform.python_version()} | {module.__name__: module.__version__ for module in loaded if module}

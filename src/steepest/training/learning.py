@@ -1,0 +1,226 @@
+"""Driving a learner: collect a batch, then update."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from steepest import seeds, trees
+from steepest.batch import Batch
+from steepest.errors import SteepestError
+from steepest.methods.first_order import Proximal, Reinforce
+from steepest.methods.learner import Info, Learner
+from steepest.methods.learner_settings import LearnerMethod, OnPolicyMethod
+from steepest.methods.natural import Natural
+from steepest.methods.pathwise import Pathwise
+from steepest.policy.network import Network, Weights
+from steepest.rollouts import Rollouts, compiled
+from steepest.rollouts.pieces import pad
+from steepest.runtime import jax_scope
+from steepest.tasks.base import Task
+from steepest.tasks.plant import Plant
+from steepest.training.driver import Candidate, Driver, EpisodeBudget, Report
+from steepest.training.start import Start
+from steepest.training.tally import Tally
+from steepest.trees import Array
+
+LEARNERS: dict[str, type[Learner[Any]]] = {
+    "reinforce": Reinforce,
+    "npg": Natural,
+    "trpo": Natural,
+    "ppo": Proximal,
+    "dpg": Pathwise,
+}
+MAX_BATCH_NUMBERS = 500_000_000
+
+
+def learner_for(settings: LearnerMethod, start: Start, task: Task) -> Learner[Any]:
+    if not isinstance(start.actor, Network):
+        raise SteepestError(
+            f"{settings.name} needs a policy with an action distribution, which a Controller lacks. "
+            "Tune it with cma, es, ars, fd, ga or uniform."
+        )
+    kind = LEARNERS[settings.name]
+    if kind is Pathwise and task.actions.logits:
+        raise SteepestError("dpg needs continuous actions. Use trpo or ppo for discrete ones.")
+    return kind(settings, start.actor, task.horizon, task.finite_horizon, start.adapts and settings.normalise)
+
+
+def drive(settings: LearnerMethod, start: Start, rollouts: Rollouts, seed: int) -> Driver:
+    whole = isinstance(settings, OnPolicyMethod) and settings.whole_episodes
+    return (EpisodeDriver if whole else BatchDriver)(learner_for(settings, start, rollouts.task), start, rollouts, seed)
+
+
+class LearnerDriver(Driver):
+    def __init__(self, learner: Learner[Any], start: Start, rollouts: Rollouts, seed: int) -> None:
+        self._learner, self._rollouts, self._seed, self._iteration = learner, rollouts, seed, 0
+        self.description = f"{learner.settings.name} ({start.actor})"
+        self.effort = 20.0 if rollouts.task.cheap else 1.0
+        with jax_scope():
+            self._state = learner.initial(seeds.generator(seed, seeds.Purpose.START, 1), start.weights)
+        self._info: Info = {}
+        self._fetch()
+
+    def candidate(self) -> Candidate:
+        return Candidate(self._learner.settings.name, self._learner.network, self._delivered)
+
+    def _next_generator(self) -> np.random.Generator:
+        self._iteration += 1
+        return seeds.generator(self._seed, seeds.Purpose.TRAIN, self._iteration)
+
+    def _fetch(self) -> dict[str, Any]:
+        """Wait for the last update, and bring its policy to the host. Returns what it reported."""
+        # Copies, because the next update reuses the state's memory.
+        self._acting, self._delivered = (
+            Weights._make(map(np.array, view(self._state))) for view in (self._learner.acting, self._learner.delivered)
+        )
+        return {"method": self._learner.settings.name} | {k: np.asarray(v).item() for k, v in self._info.items()}
+
+    def _learn(self, batch: Batch, rng: np.random.Generator, progress: float) -> dict[str, Any]:
+        """An off-policy learner is left running, so that it works while the next batch is collected."""
+        earlier = self._fetch() if self._learner.off_policy else None
+        with jax_scope():
+            self._state, self._info = _update(self._learner, self._state, batch, seeds.draw(rng), np.float64(progress))
+        return earlier or self._fetch()
+
+    def _check_size(self, steps: int) -> None:
+        if steps * self._learner.network.input_size > MAX_BATCH_NUMBERS:
+            raise SteepestError(f"A batch of {steps:,} steps would pass the limit of {MAX_BATCH_NUMBERS:,} numbers.")
+
+    def snapshot(self) -> dict[str, Array]:
+        own = {"iteration": self._iteration, "acting": self._acting, "delivered": self._delivered}
+        state = [np.array(leaf) for leaf in jax.tree.leaves(self._state)]
+        return trees.flatten(own | {"state": state, "info": jax.device_get(self._info)})
+
+    def restore(self, saved: Mapping[str, Array]) -> bool:
+        leaves, structure = jax.tree.flatten(self._state)
+        self._state = jax.tree.unflatten(structure, trees.refill(leaves, trees.branch(saved, "state")))
+        self._acting, self._delivered = (Weights(**trees.branch(saved, name)) for name in ("acting", "delivered"))
+        self._iteration, self._info = (
+            int(saved["iteration"]),
+            dict(sorted(trees.branch(saved, "info").items())),
+        )
+        return True
+
+
+class BatchDriver(LearnerDriver):
+    """Batches of a fixed number of steps, across which episodes run on."""
+
+    def __init__(self, learner: Learner[Any], start: Start, rollouts: Rollouts, seed: int) -> None:
+        settings = learner.settings
+        self._slots = min(settings.slots, settings.batch) if rollouts.task.copyable else 1
+        self._steps = settings.batch // self._slots
+        super().__init__(learner, start, rollouts, seed)
+        self._check_size(self.cost)
+        self._tally, self._started = Tally.empty(self._slots), False
+
+    @property
+    def cost(self) -> int:
+        return self._steps * self._slots
+
+    def advance(self, remaining: int, progress: float) -> Report:
+        rng, rollouts, learner = self._next_generator(), self._rollouts, self._learner
+        if not self._started:
+            self._start_slots(rng)
+        noise, episode_seeds = (
+            learner.noise(rng, self._steps, self._slots),
+            seeds.draw(rng, self._steps, self._slots),
+        )
+        if isinstance(rollouts, compiled.CompiledRollouts):
+            with jax_scope():
+                draws = (noise, episode_seeds, seeds.draw(rng), np.float64(progress))
+                self._state, rollouts.slots, self._info, seen = _collect_and_update(
+                    learner, rollouts.task, self._state, rollouts.slots, *draws
+                )
+            batch, found = jax.device_get(seen)
+            info, faults = self._fetch(), rollouts.describe(found)
+        else:
+            batch, faults = rollouts.collect(learner.network, self._acting, noise, episode_seeds)
+            info = self._learn(batch, rng, progress)
+        self._tally, returns = self._tally.add(batch)
+        level = self._tally.level(rollouts.task.horizon)
+        return Report(self.cost, returns, int(batch.failed.sum()), level, info, tuple(faults))
+
+    def _start_slots(self, rng: np.random.Generator) -> None:
+        """Long first episodes are cut at random, so that the slots are not all at the same stage."""
+        task = self._rollouts.task
+        staggered = task.time_limited and self._steps < task.horizon and self._slots > 1 and not task.finite_horizon
+        ages = rng.integers(task.horizon if staggered else 1, size=self._slots)
+        self._rollouts.start(self._learner.network, seeds.draw(rng, self._slots), ages)
+        self._tally, self._started = self._tally.reopened(ages > 0), True
+
+    def snapshot(self) -> dict[str, Array]:
+        slots = self._rollouts.snapshot() if self._started else []
+        return super().snapshot() | trees.flatten({"tally": self._tally, "slots": slots})
+
+    def restore(self, saved: Mapping[str, Array]) -> bool:
+        super().restore(saved)
+        self._tally, slots = Tally(**trees.branch(saved, "tally")), trees.branch(saved, "slots")
+        if slots:
+            by_slot: list[Mapping[str, Array]] = [trees.branch(slots, str(slot)) for slot in range(self._slots)]
+            self._started = self._rollouts.restore(self._learner.network, by_slot)
+        return self._started or not slots
+
+
+class EpisodeDriver(LearnerDriver):
+    """Batches of whole episodes, one in each column."""
+
+    def __init__(self, learner: Learner[Any], start: Start, rollouts: Rollouts, seed: int) -> None:
+        super().__init__(learner, start, rollouts, seed)
+        settings, task = learner.settings, rollouts.task
+        self._budget = EpisodeBudget(task, settings.episodes or max(settings.batch // task.horizon, 8))
+        self._check_size(self._budget.episodes * task.horizon)
+
+    @property
+    def cost(self) -> int:
+        return self._budget.cost
+
+    def advance(self, remaining: int, progress: float) -> Report:
+        rng, count, horizon = self._next_generator(), self._budget.episodes, self._rollouts.task.horizon
+        episodes = self._rollouts.play(
+            self._learner.network,
+            self._acting,
+            seeds.draw(rng, count),
+            seeds.Purpose.TRAIN,
+            limit=self._budget.limit(remaining),
+            noise=self._learner.noise(rng, horizon, count),
+            record=True,
+        )
+        assert episodes.trajectories is not None
+        self._budget.note(episodes)
+        # A few padded lengths keep both the padding and the number of compilations small.
+        steps = horizon
+        while steps // 4 >= max(episodes.lengths.max(), 16):
+            steps //= 4
+        info = self._learn(pad(episodes.trajectories, steps), rng, progress)
+        return Report.of(episodes, float(episodes.returns.mean()), info)
+
+    def snapshot(self) -> dict[str, Array]:
+        return super().snapshot() | {"longest": self._budget.longest}
+
+    def restore(self, saved: Mapping[str, Array]) -> bool:
+        self._budget.longest = int(saved["longest"])
+        return super().restore(saved)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _update(learner: Learner[Any], state: Any, batch: Batch, seed: Array, progress: Array) -> tuple[Any, Info]:
+    return learner.update(state, batch, seed, progress)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _collect_and_update(
+    learner: Learner[Any],
+    plant: Plant,
+    state: Any,
+    slots: compiled.Slots,
+    noise: Array,
+    episode_seeds: Array,
+    seed: Array,
+    progress: Array,
+) -> tuple[Any, compiled.Slots, Info, tuple[Batch, compiled.Faults]]:
+    slots, batch, faults = compiled.collect(plant, learner.network, slots, learner.acting(state), noise, episode_seeds)
+    state, info = learner.update(state, batch, seed, progress)
+    return state, slots, info, (batch._replace(observation=None, action=None, next_observation=None), faults)

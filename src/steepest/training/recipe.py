@@ -1,0 +1,68 @@
+"""Everything that decides a run's result."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from steepest.errors import SteepestError
+from steepest.methods.catalogue import settings_for
+from steepest.methods.declare import PYTHON_OBJECT, Method
+from steepest.policy.policy import Policy
+from steepest.policy.shapes import MLP, Linear
+from steepest.tasks.base import Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    task: Task
+    method: Method
+    policy: Linear | MLP | Policy | None
+    steps: int | None
+    target: float | None
+    seed: int
+    validate_every: int | None
+
+    def to_json(self) -> dict[str, Any]:
+        policy: Any = self.policy
+        if isinstance(policy, Linear | MLP):
+            policy = {"hidden": list(policy.hidden), "history": policy.history}
+        return {
+            "task": self.task.identity(),
+            "method": self.method.name,
+            "settings": self.method.to_json(),
+            "policy": "start" if isinstance(policy, Policy) else policy,
+            "steps": self.steps,
+            "target": self.target,
+            "seed": self.seed,
+            "validate_every": self.validate_every,
+        }
+
+
+def stored_method(stored: Mapping[str, Any], given: Method | None) -> Method:
+    if given is not None:
+        if (given.name, given.to_json()) != (stored["method"], stored["settings"]):
+            raise SteepestError(f"This run used {stored['method']} with other settings: {stored['settings']}.")
+        return given
+    if objects := [name for name, value in stored["settings"].items() if value == PYTHON_OBJECT]:
+        raise SteepestError(
+            f"This run's {' and '.join(objects)} came from Python code, which a run does not store. "
+            "Give the same settings again: steepest.resume(out, method=...)."
+        )
+    return settings_for(stored["method"], stored["settings"])
+
+
+def stored_shape(stored: Mapping[str, Any] | None) -> Linear | MLP | None:
+    if stored is None:
+        return None
+    return MLP(stored["hidden"], stored["history"]) if stored["hidden"] else Linear(stored["history"])
+
+
+def check_same_task(stored: Mapping[str, Any], task: Task) -> None:
+    now = task.identity()
+    if stored["source"] and now["source"] and stored["source"] != now["source"]:
+        raise SteepestError(f"The source file of {task.label} has changed since this run began.")
+    if stored["fingerprint"] != now["fingerprint"]:
+        raise SteepestError(
+            f"This run began on {stored['label']} with the arguments {stored['args']}. The task given, "
+            f"{task.label} with {now['args']}, differs from that in its class, arguments, wrappers or source."
+        )

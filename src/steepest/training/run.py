@@ -1,0 +1,70 @@
+"""What a run hands back."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from steepest.policy.policy import Policy
+from steepest.trees import Array
+
+Row: TypeAlias = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Run:
+    """A finished or interrupted run.
+
+    Attributes:
+        policy: The best policy validated. `last_policy` is the one that training ended on.
+        score: The policy's mean over `returns`, from episodes never used to train or select.
+        failure_rate: The share of those episodes that failed.
+        steps: Simulator steps that influenced training; `evaluation_steps` counts all the others.
+        history: A row for each iteration.
+        method: The method asked for. `chosen` is the one whose policy this is.
+        stopped: Why it ended: "budget", "target", "converged" or "interrupted".
+        facts: Exact results, where the task allows them.
+        notes: What the user should know, such as episodes that were not finite.
+    """
+
+    policy: Policy
+    last_policy: Policy
+    score: float
+    returns: Array
+    failure_rate: float
+    steps: int
+    evaluation_steps: int
+    seconds: float
+    history: list[Row]
+    method: str
+    chosen: str
+    stopped: str
+    path: str
+    facts: dict[str, Any]
+    notes: list[str]
+    out: Path | None
+
+    def __repr__(self) -> str:
+        return f"Run(score={self.score:.6g}, steps={self.steps}, method={self.chosen!r}, stopped={self.stopped!r})"
+
+    def summary(self) -> dict[str, Any]:
+        """The result as JSON values."""
+        plain = (
+            "steps",
+            "evaluation_steps",
+            "seconds",
+            "method",
+            "chosen",
+            "stopped",
+            "path",
+            "failure_rate",
+        )
+        return {
+            "return": self.score,
+            "return_std": float(self.returns.std(ddof=1)),
+            "episodes": len(self.returns),
+            **{name: getattr(self, name) for name in plain},
+            "policy": str(self.policy.actor),
+            "out": self.out and str(self.out),
+            "notes": self.notes,
+            **self.facts,
+        }

@@ -1,0 +1,51 @@
+"""The policy that a run starts from."""
+
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from steepest import seeds
+from steepest.errors import unknown
+from steepest.policy.controller import ControllerActor
+from steepest.policy.network import Network, Weights
+from steepest.policy.policy import Policy
+from steepest.policy.shapes import MLP, Linear
+from steepest.tasks.base import Task
+from steepest.tasks.policies import as_policy, network_for
+
+PolicyLike: TypeAlias = Any
+"""A kind ("linear", "mlp", `Linear`, `MLP`), a `Controller`, a policy or its path, or a gain K for u = -Kx."""
+
+SHAPES: dict[str, Linear | MLP] = {"linear": Linear(), "mlp": MLP()}
+
+
+class Start(NamedTuple):
+    actor: Network | ControllerActor
+    weights: Weights
+    adapts: bool  # Whether the normaliser may follow the data. Moving it would spoil a working policy.
+    warm: bool
+
+
+def interpret(policy: PolicyLike, task: Task) -> Linear | MLP | Policy | None:
+    """A kind of network to start afresh, a policy to start from, or None to let the method choose."""
+    if policy is None or isinstance(policy, Linear | MLP):
+        return policy
+    if isinstance(policy, str) and policy.lower() in SHAPES:
+        return SHAPES[policy.lower()]
+    if isinstance(policy, str) and not Path(policy).exists() and not Path(policy).suffix and "/" not in policy:
+        raise unknown("policy", policy, SHAPES)
+    return as_policy(policy, task)
+
+
+def fresh(shape: Linear | MLP, task: Task, seed: int) -> Start:
+    network = network_for(shape, task)
+    weights = network.initial(seeds.generator(seed, seeds.Purpose.START))
+    if scales := task.natural_scales():
+        earlier = [*scales] * (shape.history - 1)
+        weights = weights._replace(gain=1 / np.concatenate([scales[0], *earlier]))
+    return Start(network, weights, adapts=not scales, warm=False)
+
+
+def warm(policy: Policy) -> Start:
+    return Start(policy.actor, policy.weights, adapts=False, warm=True)

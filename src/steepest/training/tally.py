@@ -1,0 +1,43 @@
+"""Episode returns, kept across batches that cut through episodes."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from steepest.batch import Batch
+from steepest.trees import Array
+
+_RECENT_STEPS = 4000
+
+
+class Tally(NamedTuple):
+    running: Array  # Each slot's return so far.
+    shortened: Array  # Whether its episode will be truncated before the true time limit.
+    recent: Array  # Fading sums of (steps, rewards, terminations).
+
+    @classmethod
+    def empty(cls, slots: int) -> Self:
+        return cls(np.zeros(slots), np.zeros(slots, bool), np.zeros(3))
+
+    def reopened(self, shortened: Array) -> Self:
+        return self._replace(running=np.zeros(len(shortened)), shortened=shortened)
+
+    def add(self, batch: Batch) -> tuple["Tally", Array]:
+        """The tally after a batch, and the returns of the whole episodes that ended in it."""
+        running, shortened, returns = self.running.copy(), self.shortened.copy(), []
+        begun = np.zeros(len(running), int)
+        totals = np.vstack([np.zeros(len(running)), np.cumsum(batch.reward, axis=0)])
+        for t, slot in np.argwhere(batch.terminated | batch.truncated).tolist():
+            if batch.terminated[t, slot] or not shortened[slot]:
+                returns.append(running[slot] + totals[t + 1, slot] - totals[begun[slot], slot])
+            running[slot], shortened[slot], begun[slot] = 0.0, False, t + 1
+        running += totals[-1] - totals[begun, np.arange(len(running))]
+        sums = np.array([batch.reward.size, batch.reward.sum(), batch.terminated.sum()])
+        recent = self.recent * np.exp(-batch.reward.size / _RECENT_STEPS) + sums
+        return Tally(running, shortened, recent), np.array(returns)
+
+    def level(self, horizon: int) -> float:
+        """The return that the recent reward rate and termination rate imply, without waiting for episodes."""
+        steps, rewards, terminations = self.recent
+        hazard = max(terminations / steps, 1e-12)
+        return float(rewards / steps * -np.expm1(-hazard * horizon) / hazard)
