@@ -11,9 +11,19 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def use_one_xla_thread() -> None:
+    """Takes effect if JAX has not yet computed anything, and the host has not chosen otherwise.
+
+    Our networks are small: more threads cost more than they save, take cores from the simulator, and make
+    the last bits of a result depend on the machine's size.
+    """
+    os.environ.setdefault("PJRT_NPROC", "1")
+
+
 @contextlib.contextmanager
 def jax_scope() -> Iterator[None]:
     """Allow float64 for plant states and statistics, in this thread only. Networks stay float32."""
+    use_one_xla_thread()
     import jax
 
     _enable_compilation_cache()

@@ -6,6 +6,7 @@ import typer
 
 from steepest.cli import compare, evaluate, export, gradients, listing, train
 from steepest.errors import SteepestError
+from steepest.runtime import use_one_xla_thread
 
 app = typer.Typer(
     help="Turn a simulator into a controller by policy search.",
@@ -24,6 +25,7 @@ app.command("list")(listing.list_all)
 
 
 def main() -> None:
+    use_one_xla_thread()  # Before a user's file can start JAX.
     try:
         app(prog_name="steepest")
     except SteepestError as error:
