@@ -1,0 +1,87 @@
+"""A run's page."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from steepest.reports.charts import Chart, Series, visible_range
+from steepest.reports.page import Page, Section
+from steepest.reports.tables import Table, show
+
+Rows = Sequence[Mapping[str, Any]]
+
+_MAX_ROWS = 400
+_MAX_DIAGNOSTICS = 8
+_NOT_DIAGNOSTICS = {"iteration", "steps", "seconds", "return", "episodes", "validation", "best"}
+_ENDINGS = {
+    "budget": "spent its budget",
+    "target": "confirmed its target",
+    "converged": "converged",
+    "interrupted": "was interrupted",
+}
+
+
+def run_page(recipe: Mapping[str, Any], result: Mapping[str, Any], history: Rows, versions: Mapping[str, str]) -> Page:
+    """From the three parts of a run's record, and its history."""
+    rows = _thinned(history)
+    checked = _thinned([row for row in history if row["validation"] is not None])
+    levels = [] if recipe["target"] is None else [("target", recipe["target"])]
+    curves = [_curve(rows, checked, axis, levels) for axis in ("steps", "seconds")]
+    facts = {name.replace("_", " "): value for name, value in result.items() if name not in ("notes", "out")}
+    task = recipe["task"]
+    general = {name.replace("_", " "): value for name, value in recipe.items() if name not in ("task", "settings")}
+    settings = [
+        Table.of_pairs({"task": task["label"], "arguments": task["args"] or None, **general}, "As asked for"),
+        Table.of_pairs({name: str(value) for name, value in recipe["settings"].items()}, "The method's settings"),
+        Table.of_pairs(versions, "Versions"),
+    ]
+    return Page(
+        f"{result['chosen']} on {task['label']}",
+        _answer(result),
+        [
+            Section("Learning", charts=curves),
+            Section("Result", tables=[Table.of_pairs(facts)]),
+            Section("Diagnostics", charts=_diagnostics(rows), folded=True),
+            Section("Settings and versions", tables=[table for table in settings if table.rows], folded=True),
+        ],
+    )
+
+
+def _answer(result: Mapping[str, Any]) -> list[str]:
+    error = result["return_std"] / math.sqrt(result["episodes"])
+    failed = f" Of those episodes, {result['failure_rate']:.0%} failed." if result["failure_rate"] else ""
+    return [
+        f"The policy returns {show(result['return'])} (standard error {error:.2g}) on {result['episodes']} episodes "
+        f"never used to train or select it.{failed}",
+        f"The run {_ENDINGS.get(result['stopped'], 'ended')} after {result['steps']:,} steps and "
+        f"{result['seconds']:.1f} s. Evaluation took {result['evaluation_steps']:,} more steps.",
+        *result["notes"],
+    ]
+
+
+def _thinned(rows: Rows) -> Rows:
+    return [rows[index] for index in np.linspace(0, len(rows) - 1, min(len(rows), _MAX_ROWS)).astype(int)]
+
+
+def _column(rows: Rows, name: str) -> list[Any]:
+    return [row.get(name) for row in rows]
+
+
+def _curve(rows: Rows, checked: Rows, axis: str, levels: list[tuple[str, float]]) -> Chart:
+    series = [
+        Series("training episodes, with exploration", _column(rows, axis), _column(rows, "return"), colour=5),
+        Series("validation", _column(checked, axis), _column(checked, "validation"), style="line+points", colour=1),
+    ]
+    return Chart(f"Return against {axis}", axis, "return", series, levels=levels, y_range=visible_range(series, levels))
+
+
+def _diagnostics(rows: Rows) -> list[Chart]:
+    charts = []
+    for name in {name: None for row in rows for name in row if name not in _NOT_DIAGNOSTICS}:
+        values = [value if isinstance(value, int | float) else None for value in _column(rows, name)]
+        if len(set(values) - {None}) > 1:
+            label = name.replace("_", " ")
+            charts.append(Chart(label, "steps", label, [Series("", _column(rows, "steps"), np.array(values, float))]))
+    return charts[:_MAX_DIAGNOSTICS]

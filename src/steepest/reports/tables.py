@@ -1,0 +1,51 @@
+"""Tables, for pages and as CSV."""
+
+import csv
+import dataclasses
+import io
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Cells are text, numbers, booleans, or None for no value."""
+
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+    caption: str = ""
+
+    @classmethod
+    def of_pairs(cls, pairs: Mapping[str, Any], caption: str = "") -> Self:
+        """Names beside their values, with no header."""
+        return cls((), list(pairs.items()), caption)
+
+    def to_csv(self) -> str:
+        """Numbers keep every digit. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+        text = io.StringIO()
+        csv.writer(text).writerows(map(_inert, row) for row in (self.columns, *self.rows))
+        return text.getvalue()
+
+
+def show(value: Any) -> str:
+    """A cell as people read it."""
+    if value is None:
+        return "–"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, numbers.Integral):
+        return f"{value:,}"
+    if isinstance(value, numbers.Real) and math.isfinite(value):
+        return f"{value:,.0f}" if 1e3 <= abs(float(value)) < 1e9 else f"{value:.4g}"
+    return str(value)
+
+
+def _inert(value: Any) -> Any:
+    if value is None or isinstance(value, numbers.Real):
+        return value
+    text = str(value)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r")) else text
