@@ -17,7 +17,7 @@ from steepest.training.start import Start
 
 def plan(task: Task, method: Method, policy: Linear | MLP | Policy | None, seed: int) -> list[tuple[Method, Start]]:
     if isinstance(method, Auto):
-        chosen = auto.choose(task.fastest(), policy)
+        chosen = auto.choose(task, policy)
     else:
         default = MLP() if isinstance(method, LearnerMethod) and not task.natural_scales() else Linear()
         chosen = [(method, policy or default)]
@@ -25,6 +25,11 @@ def plan(task: Task, method: Method, policy: Linear | MLP | Policy | None, seed:
         (settings, start.warm(given) if isinstance(given, Policy) else start.fresh(given, task, seed))
         for settings, given in chosen
     ]
+
+
+def compiles(method: Method) -> bool:
+    """Whether a task that also runs in NumPy is worth compiling. `auto` often ends before JAX could load."""
+    return not isinstance(method, Auto)
 
 
 def assemble(planned: list[tuple[Method, Start]], rollouts: Rollouts, seed: int) -> Driver:
