@@ -30,6 +30,18 @@ class Table:
         csv.writer(text).writerows(map(_inert, row) for row in (self.columns, *self.rows))
         return text.getvalue()
 
+    def to_text(self) -> str:
+        """Aligned columns for a terminal, under the caption."""
+        rows = [[printable(show(cell)) for cell in row] for row in (self.columns, *self.rows) if row]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([printable(self.caption), *lines] if self.caption else lines)
+
+
+def printable(text: str) -> str:
+    """Without the control characters that a terminal would obey."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
 
 def show(value: Any) -> str:
     """A cell as people read it."""

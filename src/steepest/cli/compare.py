@@ -1,0 +1,99 @@
+"""`steepest compare`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from steepest.cli import options
+from steepest.cli.train import unused_folder
+from steepest.errors import SteepestError
+
+if TYPE_CHECKING:
+    from steepest.comparison.jobs import Key, Outcome
+
+
+def compare(
+    tasks: Annotated[list[str], typer.Argument(metavar="TASK...", help=options.TASK_HELP)],
+    methods: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--method",
+            metavar="NAME[:KEY=VALUE,...]",
+            help="An entry; policy=linear or policy=mlp is a key too. By default a natural gradient, "
+            "ppo, ars, cma and, on linear systems, nominal.",
+        ),
+    ] = None,
+    seeds: Annotated[int, typer.Option(metavar="N", help="Runs of each entry on each task.")] = 10,
+    steps: options.Steps = None,
+    target: Annotated[
+        float | None, typer.Option(metavar="RETURN", help="Count steps and seconds to this return.")
+    ] = None,
+    references: Annotated[
+        list[str] | None,
+        typer.Option("--reference", metavar="LABEL=VALUE", help="A line: a return, a saved policy or file.py:name."),
+    ] = None,
+    episodes: Annotated[int | None, typer.Option(metavar="N", help="Episodes that score each policy.")] = None,
+    margin: Annotated[float, typer.Option(metavar="SHARE", help="How far behind still counts as good.")] = 0.05,
+    workers: Annotated[int | None, typer.Option(metavar="N", help="Cores to use; by default all.")] = None,
+    cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler to do the runs.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="By default a new folder under runs/. Name it again to go on.")
+    ] = None,
+    env_args: options.EnvArgs = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compare methods over many seeds, and give a verdict."""
+    from steepest.comparison import api
+
+    out = out or unused_folder(f"compare-{Path(tasks[0]).name}")
+    try:
+        with options.stdout_reserved():
+            comparison = api.compare(
+                tasks,
+                methods or None,
+                seeds,
+                options.parse_steps(steps),
+                target,
+                dict(map(_reference, references or [])) or None,
+                out,
+                env_args=options.parse_pairs("--env-arg", env_args),
+                episodes=episodes,
+                margin=margin,
+                workers=workers,
+                cluster=cluster,
+                callback=_Progress(),
+            )
+    except KeyboardInterrupt:
+        print(f"Interrupted. To go on, run the same command with --out {out}", file=sys.stderr)
+        raise typer.Exit(1) from None
+    if as_json:
+        options.print_json(comparison.summary())
+    else:
+        print(f"{comparison}\n\nThe report is {out / 'report.html'}, with the data beside it.")
+    if all(outcome.error for outcome in comparison.outcomes.values()):
+        raise typer.Exit(1)
+
+
+def _reference(text: str) -> tuple[str, Any]:
+    from steepest.tasks.resolve import parse_value
+
+    label, equals, value = text.partition("=")
+    if not (label and equals and value):
+        raise SteepestError(f"--reference takes LABEL=VALUE, not {text!r}.")
+    return label, options.named(value) if ".py:" in value else parse_value(value)
+
+
+class _Progress:
+    """A line on stderr for each run, and each different failure's traceback once."""
+
+    def __init__(self) -> None:
+        self._errors: set[str] = set()
+
+    def __call__(self, key: "Key", outcome: "Outcome", done: int, total: int) -> None:
+        result = f"return {outcome.delivered.mean:.5g}" if outcome.delivered else f"failed: {outcome.error}"
+        print(f"[{done}/{total}] {key.task}, {key.entry}, seed {key.seed}: {result}", file=sys.stderr)
+        if outcome.error and outcome.error not in self._errors:
+            self._errors.add(outcome.error)
+            print(outcome.trace, end="", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Many runs on equal terms, and what they show."""

@@ -1,0 +1,94 @@
+"""The contestants: each a method's settings and a policy, under a label."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from steepest.errors import SteepestError
+from steepest.methods.catalogue import settings_for
+from steepest.methods.declare import PYTHON_OBJECT, Method
+from steepest.policy.policy import Policy
+from steepest.policy.shapes import MLP, Linear
+from steepest.tasks.base import Task
+from steepest.tasks.linear import LinearSystem
+from steepest.tasks.resolve import parse_value
+from steepest.training.recipe import stored_shape
+from steepest.training.start import PolicyLike, interpret
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    label: str
+    method: Method
+    policy: PolicyLike
+
+    def to_json(self, tasks: Iterable[Task]) -> dict[str, Any]:
+        """What must stay the same for runs under this label to be pooled."""
+        policy = [interpret(self.policy, task) for task in tasks][0]  # noqa: RUF015 (it must fit every task)
+        return {"method": self.method.name, "settings": self.method.to_json(), "policy": _describe(policy)}
+
+
+def entries_for(methods: Any) -> list[Entry]:
+    named = labelled("method", methods, _default_label)
+    return [Entry(label, *_method_and_policy(value)) for label, value in named.items()]
+
+
+def default_entries(tasks: Sequence[Task]) -> list[Entry]:
+    """A natural gradient, PPO, linear random search, CMA-ES and, where it applies, nominal control."""
+    is_linear = all(isinstance(task, LinearSystem) for task in tasks)
+    return entries_for(["npg", "ppo", "ars", "cma", "nominal"] if is_linear else ["trpo", "ppo", "ars", "cma"])
+
+
+def stored_entry(label: str, stored: Mapping[str, Any]) -> Entry | None:
+    """None if only the user's code can supply it again."""
+    if PYTHON_OBJECT in stored["settings"].values() or "start" in (stored["policy"] or {}):
+        return None
+    return Entry(label, settings_for(stored["method"], stored["settings"]), stored_shape(stored["policy"]))
+
+
+def labelled(kind: str, given: Any, name: Callable[[Any], str]) -> dict[str, Any]:
+    """{label: value} from a mapping, a list or one value."""
+    if isinstance(given, Mapping):
+        pairs = [(str(label), value) for label, value in given.items()]
+    else:
+        pairs = [(name(value), value) for value in (given if isinstance(given, list | tuple) else [given])]
+    labels = [label for label, _ in pairs]
+    for label in labels:
+        if labels.count(label) > 1:
+            raise SteepestError(f"The {kind} {label!r} is named twice. In Python, {{label: {kind}}} tells them apart.")
+    return dict(pairs)
+
+
+def _method_and_policy(value: Any) -> tuple[Method, PolicyLike]:
+    if isinstance(value, tuple) and len(value) == 2:
+        return _method_and_policy(value[0])[0], value[1]
+    if not isinstance(value, str):
+        return settings_for(value), None
+    name, _, variant = value.partition(":")
+    changes = {}
+    for pair in variant.split(",") if variant else ():
+        key, equals, text = (part.strip() for part in pair.partition("="))
+        if not (key and equals):
+            raise SteepestError(f"A method's variant is NAME:KEY=VALUE,KEY=VALUE, not {value!r}.")
+        changes[key.replace("-", "_")] = text if key == "policy" else parse_value(text)
+    policy = changes.pop("policy", None)
+    return settings_for(name.strip(), changes), policy
+
+
+def _default_label(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    method, policy = _method_and_policy(value)
+    defaults = type(method)().to_json()
+    changes = [f"{key}={setting}" for key, setting in method.to_json().items() if setting != defaults[key]]
+    if policy is not None:
+        changes.append(f"policy={policy if isinstance(policy, str | Linear | MLP) else type(policy).__name__}")
+    return f"{method.name}:{','.join(changes)}" if changes else method.name
+
+
+def _describe(policy: Linear | MLP | Policy | None) -> dict[str, Any] | None:
+    if isinstance(policy, Policy):
+        digest = hashlib.sha256(b"".join(array.tobytes() for array in policy.weights))
+        return {"start": str(policy.actor), "weights": digest.hexdigest()[:16]}
+    return policy and {"hidden": list(policy.hidden), "history": policy.history}

@@ -1,0 +1,149 @@
+"""The units of a comparison's work, and what each hands back. These run in the workers."""
+
+import contextlib
+import dataclasses
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn, Self
+
+import numpy as np
+
+from steepest.comparison.entries import Entry
+from steepest.errors import SteepestError
+from steepest.evaluation import evaluate
+from steepest.policy.controller import Controller
+from steepest.policy.policy import Policy
+from steepest.policy.shapes import Linear
+from steepest.tasks.base import Task
+from steepest.training import start
+from steepest.training.api import resume, train
+from steepest.training.folder import RECORD, versions
+from steepest.training.run import Row
+
+
+class Key(NamedTuple):
+    task: str
+    entry: str
+    seed: int
+
+
+class Job(NamedTuple):
+    key: Key
+    steps: int
+    episodes: int
+    threads: int
+    out: Path | None
+
+
+class Scores(NamedTuple):
+    """One policy on the evaluation episodes, which are the same for every policy on a task."""
+
+    returns: list[float]
+    lengths: list[int]
+    failed: list[bool]
+
+    @classmethod
+    def measure(cls, policy: Any, task: Task, episodes: int, threads: int | None) -> Self:
+        played = evaluate(policy, task, episodes, workers=threads)
+        return cls(played.returns.tolist(), played.lengths.tolist(), played.failed.tolist())
+
+    @property
+    def mean(self) -> float:
+        return float(np.mean(self.returns))
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """One run. It failed if it has an `error`, and then has nothing else but the `trace`.
+
+    Attributes:
+        seconds: Without `startup_seconds`, the compilation that only a worker's first seed pays for.
+        curve: (steps, seconds, validated return) whenever the best policy changed, up to the delivered one.
+    """
+
+    error: str | None = None
+    trace: str = ""
+    policy: str = ""
+    parameters: int = 0
+    steps: int = 0
+    seconds: float = 0.0
+    startup_seconds: float = 0.0
+    delivered: Scores | None = None
+    last: Scores | None = None
+    curve: list[tuple[int, float, float]] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+def check(task: Task, entry: Entry, job: Job) -> str | None:
+    """Why `train` would refuse this job, if it would. Any other fault is left for the runs to show."""
+
+    def stop(*_: object) -> NoReturn:
+        raise StopIteration
+
+    with contextlib.suppress(Exception, SystemExit):
+        try:
+            train(task, entry.method, entry.policy, job.steps, workers=1, on_start=stop)
+        except SteepestError as error:
+            return str(error)
+    return None
+
+
+def untrained(task: Task, entry: Entry, job: Job) -> float | None:
+    """The return of a linear policy that is all zeros, unless it cannot get through every episode."""
+    with contextlib.suppress(Exception, SystemExit):
+        zero = start.fresh(Linear(), task, seed=0)
+        scores = Scores.measure(Policy(zero.actor, zero.weights), task, job.episodes, threads=1)
+        return None if any(scores.failed) else scores.mean
+    return None
+
+
+def run(task: Task, entry: Entry, job: Job) -> tuple[Outcome, Policy | None]:
+    """Train one seed, or finish training it, and score its delivered and last policies."""
+    try:
+        return _run(task, entry, job)
+    except (Exception, SystemExit) as error:
+        return Outcome(f"{type(error).__name__}: {error}", traceback.format_exc()), None
+
+
+def _run(task: Task, entry: Entry, job: Job) -> tuple[Outcome, Policy]:
+    if job.out and (job.out / RECORD).exists():
+        controller = entry.policy if isinstance(entry.policy, Controller) else None
+        trained = resume(job.out, task, workers=job.threads, method=entry.method, controller=controller)
+    else:
+        trained = train(task, entry.method, entry.policy, job.steps, None, job.key.seed, job.threads, job.out)
+    if trained.stopped == "interrupted":
+        raise KeyboardInterrupt
+    best, last = trained.policy, trained.last_policy
+    delivered = Scores.measure(best, task, job.episodes, job.threads)
+    is_same = best.actor == last.actor and all(map(np.array_equal, best.weights, last.weights))
+    startup = _startup_seconds(trained.history)
+    seconds = trained.seconds - startup
+    outcome = Outcome(
+        policy=str(best.actor),
+        parameters=int(best.weights.params.size),
+        steps=trained.steps,
+        seconds=seconds,
+        startup_seconds=startup,
+        delivered=delivered,
+        last=delivered if is_same else Scores.measure(last, task, job.episodes, job.threads),
+        curve=[*_advances(trained.history, startup, (trained.steps, seconds, trained.validated))],
+        notes=trained.notes,
+        versions=versions(),
+    )
+    return outcome, best
+
+
+def _startup_seconds(history: list[Row]) -> float:
+    """By how much the first iteration, which imports and compiles, outlasted a usual one."""
+    times = [row["seconds"] for row in history]
+    return max(times[0] - float(np.median(np.diff(times))), 0.0) if len(times) > 1 else 0.0
+
+
+def _advances(history: list[Row], startup: float, end: tuple[int, float, float]) -> Iterator[tuple[int, float, float]]:
+    best = None
+    for steps, seconds, value in [*((row["steps"], row["seconds"] - startup, row["best"]) for row in history), end]:
+        if value != best:
+            best = value
+            yield steps, max(seconds, 1e-4), value

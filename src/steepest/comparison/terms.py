@@ -1,0 +1,71 @@
+"""The terms of a comparison, and how a new request joins those that its folder already holds."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from steepest.comparison.jobs import Key
+from steepest.errors import SteepestError
+from steepest.tasks.base import Task
+from steepest.training.recipe import check_same_task
+
+
+@dataclasses.dataclass
+class Arena:
+    """One task's terms. `untrained` is the return of a policy that is all zeros, where there is one."""
+
+    identity: dict[str, Any]
+    steps: int
+    episodes: int
+    untrained: float | None = None
+
+
+@dataclasses.dataclass
+class Terms:
+    tasks: dict[str, Arena]
+    entries: dict[str, dict[str, Any]]
+    seeds: int
+    target: float | None
+
+    def runs(self) -> list[Key]:
+        return [Key(task, entry, seed) for task in self.tasks for entry in self.entries for seed in range(self.seeds)]
+
+
+def fresh_arena(task: Task, steps: int | None, episodes: int | None) -> Arena:
+    steps = steps or int(np.clip(500 * min(task.horizon, 1000), 50_000, 500_000))
+    affordable = min(20_000, steps // 5) // min(task.horizon, 1000)
+    return Arena(task.identity(), steps, episodes or int(np.clip(affordable, 10, 1000)))
+
+
+def stored_terms(stored: Mapping[str, Any], has_begun: Callable[[Key], bool]) -> Terms | None:
+    """The terms that runs on disk depend on. What was asked for but never begun binds nobody."""
+    arenas = {label: Arena(**fields) for label, fields in stored["tasks"].items()}
+    begun = [key for key in Terms(arenas, stored["entries"], stored["seeds"], None).runs() if has_begun(key)]
+    if not begun:
+        return None
+    tasks, entries, seeds = map(set, zip(*begun, strict=True))
+    return Terms(
+        {label: arena for label, arena in arenas.items() if label in tasks},
+        {label: entry for label, entry in stored["entries"].items() if label in entries},
+        max(seeds) + 1,
+        stored["target"],
+    )
+
+
+def refuse_mismatch(
+    stored: Terms, tasks: Mapping[str, Task], entries: Mapping[str, Any], asked: Mapping[str, float | None]
+) -> None:
+    """`asked` holds steps and episodes, each None if left to the folder. No run depends on the target."""
+    advice = "Choose another folder."
+    for label, arena in stored.tasks.items():
+        if label not in tasks:
+            raise SteepestError(f"This folder compares methods on {label}, which is not among the tasks. {advice}")
+        check_same_task(arena.identity, tasks[label])
+        for name, value in {"steps": arena.steps, "episodes": arena.episodes}.items():
+            if asked[name] not in (None, value):
+                raise SteepestError(f"This folder's comparison has {name} = {value}, not {asked[name]}. {advice}")
+    for label, entry in stored.entries.items():
+        if entries.get(label, entry) != entry:
+            raise SteepestError(f"In this folder, {label!r} has other settings or another policy. {advice}")

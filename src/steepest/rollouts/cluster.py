@@ -1,0 +1,130 @@
+"""Whole episodes on the workers of a Dask cluster, which share nothing with this machine but a connection."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NoReturn
+
+import cloudpickle
+import numpy as np
+import threadpoolctl
+
+from steepest.batch import Episodes
+from steepest.errors import SteepestError, import_extra
+from steepest.policy.network import Actor, Weights
+from steepest.rollouts import open_rollouts
+from steepest.rollouts.base import Rollouts
+from steepest.rollouts.pieces import join_episodes, select
+from steepest.tasks import copying
+from steepest.tasks.base import Task
+from steepest.tasks.plant import Plant
+from steepest.trees import Array
+
+CONNECT_SECONDS = 15
+
+ONE_AT_A_TIME = threading.Lock()
+"""Held while a worker simulates. Its threads would share environments and NumPy's global generator."""
+
+
+class ClusterRollouts(Rollouts):
+    """Scores populations. Nothing lives on a worker between calls, so Dask can redo a lost piece anywhere."""
+
+    path = "cluster"
+
+    def __init__(self, task: Task, actor: Actor, cluster: Any) -> None:
+        self.task, self._given, self._actor = task.fastest(), task, actor
+        packed = pack(task, actor)
+        self._exits = contextlib.ExitStack()
+        self._client = self._exits.enter_context(connected(cluster))
+        # Sent once. Unlike scattered data, a task's result is made again if its worker dies.
+        self._packed = self._client.submit(bytes, packed, pure=False)
+
+    def play(
+        self,
+        actor: Actor,
+        weights: Weights,
+        seeds: Array,
+        purpose: Hashable,
+        *,
+        noise: Array | None = None,
+        **options: Any,
+    ) -> Episodes:
+        if actor != self._actor:
+            self._actor, self._packed = actor, self._client.submit(bytes, pack(self._given, actor), pure=False)
+        # A compiled program's last bits depend on its batch, so that is never cut.
+        count = 1 if isinstance(self.task, Plant) else int(np.clip(len(self._client.nthreads()), 1, len(seeds)))
+        futures = []
+        for piece in np.array_split(np.arange(len(seeds)), count):
+            own_weights, own_noise = select(weights, noise, piece)
+            call = cloudpickle.dumps(((own_weights, seeds[piece], purpose), options | {"noise": own_noise}))
+            futures.append(self._client.submit(_play, self._packed, call, pure=False))
+        with lost_scheduler_named():
+            return join_episodes([future.result() for future in futures])
+
+    def snapshot(self) -> list[Mapping[str, Array]]:
+        return []
+
+    def start(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise SteepestError("A cluster plays whole episodes only, as a parameter search needs.")
+
+    collect = restore = start
+
+    def close(self) -> None:
+        self._packed.release()
+        self._exits.close()
+
+
+def is_portable(task: Task, *others: Any) -> bool:
+    return task.copyable and copying.can_pickle((task, others))
+
+
+def pack(task: Task, *others: Any) -> bytes:
+    if not is_portable(task, *others):
+        raise SteepestError(
+            f"{task.label}, or its policy, cannot be copied to a cluster's workers. "
+            "Pass a function that makes the environment, not a live one."
+        )
+    packed: bytes = cloudpickle.dumps((task, *others))
+    return packed
+
+
+@contextlib.contextmanager
+def connected(cluster: Any) -> Iterator[Any]:
+    """A client for a scheduler's address or a cluster object. The user's own client is left open."""
+    distributed = import_extra("distributed", "A cluster", "cluster")
+    if isinstance(cluster, distributed.Client):
+        yield cluster
+        return
+    address = getattr(cluster, "scheduler_address", cluster)
+    if not isinstance(address, str) or not address.strip():
+        raise SteepestError(f"A cluster is a Dask scheduler's address, such as tcp://host:8786, not {cluster!r}.")
+    try:
+        client = distributed.Client(cluster, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise SteepestError(f"Cannot reach a Dask scheduler at {address}: {error}") from error
+    with contextlib.closing(client):
+        yield client
+
+
+@contextlib.contextmanager
+def lost_scheduler_named() -> Iterator[None]:
+    from distributed.client import FutureCancelledError
+
+    try:
+        yield
+    except FutureCancelledError as error:
+        raise SteepestError(f"The cluster's scheduler dropped the work ({error.reason}).") from error
+
+
+@functools.lru_cache(maxsize=2)
+def _local_rollouts(packed: bytes) -> tuple[Rollouts, Actor]:
+    task, actor = cloudpickle.loads(packed)
+    return open_rollouts(task, actor, workers=1, steps=0), actor
+
+
+def _play(packed: bytes, call: bytes) -> Episodes:
+    with ONE_AT_A_TIME, threadpoolctl.threadpool_limits(1, "blas"):
+        arguments, options = cloudpickle.loads(call)
+        rollouts, actor = _local_rollouts(packed)
+        return rollouts.play(actor, *arguments, **options)

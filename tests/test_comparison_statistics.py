@@ -1,0 +1,189 @@
+"""The statistics against SciPy and by simulation, and the verdict on results made up to have a known one."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from steepest.comparison import report, scoring, statistics
+from steepest.comparison.jobs import Key, Outcome, Scores
+from steepest.comparison.result import Comparison
+from steepest.comparison.terms import Arena, Terms
+
+SHAPES = {
+    "normal": lambda rng, shape: rng.normal(size=shape),
+    "skewed": lambda rng, shape: -rng.lognormal(size=shape),
+    "solved or stuck": lambda rng, shape: (rng.random(shape) < 0.5) + 0.02 * rng.normal(size=shape),
+}
+
+
+def outcome(value, steps=1000, failed=False):
+    """A run that reaches `value` after `steps` of its 10,000, at 1,000 a second."""
+    if value is None:
+        return Outcome("RuntimeError: it broke")
+    scores = Scores([value] * 2, [10] * 2, [failed] * 2)
+    curve = [(100, 0.1, value - abs(value)), (steps, steps / 1000, value)]
+    return Outcome(None, "", "linear", 2, 10_000, 10.0, 0.0, scores, scores, curve)
+
+
+def comparison(tasks, target=None, untrained=0.0):
+    """From {task: {method: [an outcome, or a return, for each seed]}}."""
+    outcomes = {
+        Key(task, entry, seed): run if isinstance(run, Outcome) else outcome(run)
+        for task, entries in tasks.items()
+        for entry, runs in entries.items()
+        for seed, run in enumerate(runs)
+    }
+    arenas = {task: Arena({"args": {}}, 10_000, 2, untrained) for task in tasks}
+    entries = {key.entry: {"method": key.entry, "settings": {}} for key in outcomes}
+    terms = Terms(arenas, entries, max(key.seed for key in outcomes) + 1, target)
+    return Comparison(terms, outcomes, {task: {} for task in tasks}, 0.05, None)
+
+
+def around(centre, spread, seeds=10):
+    return (centre + spread * np.linspace(-1, 1, seeds)).tolist()
+
+
+@pytest.mark.parametrize("count", [1, 3, 4, 5, 10, 31])
+def test_iqm_is_the_quarter_trimmed_mean(count):
+    values = np.random.default_rng(count).normal(size=count)
+    assert statistics.iqm(values) == pytest.approx(stats.trim_mean(values, 0.25))
+
+
+def test_the_interval_is_scipys_percentile_bootstrap():
+    values = np.random.default_rng(0).normal(size=30)
+    theirs = stats.bootstrap([values], statistics.iqm, method="percentile", vectorized=False, rng=0, n_resamples=4000)
+    assert statistics.iqm_interval(values[None])[1:] == pytest.approx(theirs.confidence_interval, abs=0.04)
+
+
+def test_the_bootstrap_resamples_within_tasks():
+    assert statistics.iqm_interval(np.array([[0.0] * 4, [1.0] * 4])) == (0.5, 0.5, 0.5)
+
+
+def test_improvement_is_mann_whitneys_statistic():
+    first, second = np.random.default_rng(0).integers(4, size=(2, 1, 10))
+    assert statistics.improvement(first, second) == pytest.approx(stats.mannwhitneyu(first[0], second[0])[0] / 100)
+
+
+def test_welchs_test_and_bounds_are_scipys():
+    scores = np.array([[[1.0, 2.0, 4.0]], [[5.0, 9.0, 20.0]]])
+    theirs = stats.ttest_ind(scores[1, 0], scores[0, 0], equal_var=False)
+    assert statistics.p_values(scores)[0, 1] == pytest.approx(theirs.pvalue)
+    assert [bound[1] for bound in statistics.shortfall_bounds(scores, 0)] == pytest.approx(
+        list(theirs.confidence_interval(0.9))
+    )
+
+
+def test_holms_correction():
+    assert statistics.holm(np.array([0.04, 0.01, 0.03, 0.6])) == pytest.approx([0.09, 0.04, 0.09, 0.6])
+
+
+def test_the_permutation_test_bounds_welchs_from_below():
+    scores = np.array([[[0, 0.01, 0.02, 0.03]], [[1, 1.01, 1.02, 1.03]]])
+    assert statistics.p_values(scores)[0, 1] == pytest.approx(2 / 70, abs=0.012)  # Two of the 70 ways to split 8.
+
+
+@pytest.mark.parametrize(("seeds", "entries"), list(itertools.product([3, 5, 10], [2, 3, 5])))
+def test_equal_methods_are_separated_no_more_often_than_the_level(seeds, entries):
+    rng, trials = np.random.default_rng([seeds, entries]), 200
+    false = [
+        sum((statistics.p_values(draw(rng, (entries, 1, seeds))) <= statistics.LEVEL).any() for _ in range(trials))
+        for draw in SHAPES.values()
+    ]
+    assert max(false) <= stats.binom.ppf(0.995, trials, statistics.LEVEL)
+    assert sum(false) <= stats.binom.ppf(0.99, 3 * trials, statistics.LEVEL)
+
+
+def test_the_whole_verdict_names_few_winners_among_equals():
+    rng, named = np.random.default_rng(0), np.zeros(3)
+    for _ in range(100):
+        runs = {
+            task: {
+                entry: [outcome(rng.choice([30, 100]) + rng.normal(), int(rng.uniform(1e3, 1e4))) for _ in range(3)]
+                for entry in ("ars", "ppo")
+            }
+            for task in ("a", "b")
+        }
+        named += [contest.winner is not None for contest in comparison(runs).contests.values()]
+    assert named.max() <= stats.binom.ppf(0.99, 100, statistics.LEVEL)
+
+
+@pytest.mark.parametrize(("seeds", "gap"), [(3, 15), (5, 5), (10, 2.5)])
+def test_a_better_method_is_found(seeds, gap):
+    rng, found = np.random.default_rng(0), 0
+    for _ in range(40):
+        scores = rng.normal(size=(4, 1, seeds)) + np.array([gap, 0, 0, 0])[:, None, None]
+        found += statistics.beats(scores, statistics.p_values(scores))[0, 1:].all()
+    assert found >= 32
+
+
+def test_each_measure_has_its_own_winner():
+    slow = [outcome(value, 9000 + seed) for seed, value in enumerate(around(100, 1))]
+    quick = [outcome(value, 1000 + seed) for seed, value in enumerate(around(70, 1))]
+    result = comparison({"task": {"ppo": slow, "ars": quick}}, target=50)
+    assert result.summary()["winners"] == {"return": "ppo", "samples": "ars", "time": "ars"}
+    assert "By return: ppo wins" in result.verdict
+    assert "The simplest entry, ars, is worse than ppo by more than the margin of 5%." in result.verdict
+
+
+@pytest.mark.parametrize(("centre", "spread", "as_good"), [(98, 1, True), (98, 30, None), (90, 1, False)])
+def test_the_simplest_is_as_good_only_if_shown_to_be(centre, spread, as_good):
+    simplest = comparison({"task": {"ppo": around(100, 1), "ars": around(centre, spread)}}).simplest
+    assert (simplest.entry, simplest.as_good) == ("ars", as_good)
+
+
+@pytest.mark.parametrize("runs", [([500.0] * 5, [500.0] * 5), ([500.0, 501.0], [9.0, 9.1]), ([500.0], [9.0])])
+def test_ties_and_too_few_seeds_name_no_winner(runs):
+    result = comparison({"task": dict(zip(["ppo", "ars"], runs, strict=True))})
+    assert result.contests["return"].winner is None
+    assert "cannot separate" in result.findings[0]
+
+
+def test_misses_count_as_misses():
+    lucky = [outcome(100, 200), *[outcome(10, 200)] * 4]
+    result = comparison({"task": {"ars": lucky, "ppo": [outcome(100, 3000)] * 5}}, target=90)
+    rows = {row["entry"]: (row["reached_target"], row["steps_to_target"]) for row in result.standings}
+    assert rows == {"ars": (1, np.inf), "ppo": (5, 3000)}
+
+
+def test_a_validation_that_evaluation_contradicts_is_a_miss():
+    scores = Scores([80.0], [10], [False])
+    lucky = Outcome(delivered=scores, curve=[(1, 0.1, 0.0), (2, 0.2, 50.0), (3, 0.3, 100.0)])
+    assert scoring.calibrated(lucky)[:, 2].tolist() == [0, 40, 80]
+    assert scoring.arrival(scoring.calibrated(lucky), 90).tolist() == [np.inf, np.inf]
+
+
+def test_failed_runs_are_shown_and_count_as_the_worst():
+    result = comparison({"task": {"ppo": [None, None, None, 100.0, 100.0], "ars": around(90, 1, 5)}})
+    assert [(row["entry"], row["failed_runs"]) for row in result.standings] == [("ars", 0), ("ppo", 3)]
+    assert "3 of 10 runs failed (ppo)" in result.verdict
+    assert "it broke" in str(result) and "it broke" in report.page(result).to_html()
+    assert json.loads(json.dumps(result.summary(), allow_nan=False))["runs"][0]["return"] is None
+
+
+def test_a_comparison_in_which_everything_fails_still_has_a_page():
+    result = comparison({"task": {"ppo": [None] * 3, "ars": [None] * 3}})
+    assert "Every run failed" in report.page(result).to_html()
+    assert result.summary()["winners"]["return"] is None
+
+
+def test_tripping_early_never_beats_surviving():
+    trips = [outcome(value, failed=True) for value in around(-5, 1)]
+    result = comparison({"task": {"ars": trips, "ppo": around(-100, 1)}}, target=-200, untrained=None)
+    assert result.summary()["winners"] == dict.fromkeys(["return", "samples", "time"], "ppo")
+
+
+def test_tasks_count_alike_whatever_their_scale():
+    def pooled(scale):
+        big = {"ppo": around(10 * scale, scale), "ars": around(9 * scale, scale)}
+        return comparison({"big": big, "small": {"ppo": around(1, 0.1), "ars": around(2, 0.1)}}).pooled
+
+    assert pooled(1e6)[0]["entry"] == "ars"
+    assert [row["score"] for row in pooled(1e6)] == pytest.approx([row["score"] for row in pooled(1)])
+
+
+@pytest.mark.parametrize(("best", "untrained", "unit"), [(3000, 100, 2900), (-50, -1e9, 50), (0, -7, 7), (0, 0, 1)])
+def test_the_unit_of_a_score(best, untrained, unit):
+    assert scoring.score_unit(best, untrained) == unit
