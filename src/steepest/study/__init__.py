@@ -1,0 +1,1 @@
+"""How noisy is this gradient? Every estimator, measured at one policy."""
