@@ -13,6 +13,18 @@ def evaluate(
     task: options.TaskAgain = None,
     episodes: Annotated[int, typer.Option(metavar="N", help="How many episodes.")] = 100,
     seed: options.Seed = 0,
+    baseline: Annotated[
+        str | None,
+        typer.Option(
+            metavar="POLICY", help="A run's folder, a policy file or file.py:name, to meet the same episodes."
+        ),
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Plot the worst episode to a .png, .svg or .pdf.")
+    ] = None,
+    video: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Film the first episode to a .gif or .mp4.")
+    ] = None,
     workers: options.Workers = None,
     env_args: options.EnvArgs = None,
     controller: options.ControllerAgain = None,
@@ -20,14 +32,35 @@ def evaluate(
 ) -> None:
     """Score a policy on unseen episodes."""
     from steepest import evaluation
-    from steepest.policy.loading import load
+    from steepest.errors import SteepestError
+    from steepest.evaluation import plots
+    from steepest.evaluation import video as videos
+    from steepest.policy.loading import NeedsController, load
     from steepest.tasks.resolve import from_record
 
     with options.stdout_reserved():
-        policy = load(path, options.named(controller))
+        law = options.named(controller)
+        policy = load(path, law)
         resolved = from_record(policy.about.get("task", {}), task, options.parse_pairs("--env-arg", env_args))
-        result = evaluation.evaluate(policy, resolved, episodes, seed, workers=workers)
+        try:
+            rival = baseline and (options.named(baseline) if ".py:" in baseline else load(baseline))
+        except NeedsController:
+            rival = load(str(baseline), law)
+        # What cannot be written is refused before the episodes are spent.
+        for file in (plot, video):
+            if file and not file.parent.is_dir():
+                raise SteepestError(f"Cannot write {file}: there is no folder {file.parent}.")
+        if plot:
+            plots.check(plot)
+        if video:
+            videos.check(video, resolved)
+        result = evaluation.evaluate(policy, resolved, episodes, seed, rival, workers=workers)
+        if plot:
+            result.plot(plot)
+        if video:
+            videos.write(policy, resolved, int(result.seeds[0]), video)
+    written = {name: str(file) for name, file in (("plot", plot), ("video", video)) if file}
     if as_json:
-        options.print_json({"return": result.mean, "episodes": episodes})
+        options.print_json(result.summary() | written)
     else:
-        print(f"Return {result.mean:.6g} on {episodes} episodes.")
+        print("\n".join([str(result), *(f"The {name} is in {file}." for name, file in written.items())]))

@@ -1,9 +1,12 @@
 """The user's own control law, and any Python callable, as actors."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
+import sys
+import uuid
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -13,9 +16,12 @@ from steepest import trees
 from steepest.errors import SteepestError, unknown
 from steepest.policy.network import Weights
 from steepest.policy.spaces import Actions, Observations
+from steepest.runtime import jax_scope
 from steepest.trees import Array, Namespace
 
 Law: TypeAlias = Callable[[Any, Any, Any], tuple[Any, Any]]
+
+_BLOCK = 32  # Rows in each call of a compiled law: one shape compiles once, and gives every row the same bits.
 
 
 class Controller:
@@ -38,13 +44,17 @@ class Controller:
         if not callable(function) or not isinstance(params, Mapping):
             raise SteepestError("Controller takes a function and a dict of named parameters, in that order.")
         self.function, self.memory = function, memory
+        self._token = uuid.uuid4()  # A copy sent to a worker equals the last one, and reuses its compiled law.
         self.params = {name: _numbers(f"parameter {name!r}", value) for name, value in params.items()}
         for name in (*(bounds or {}), *(scale or {})):
             if name not in self.params:
                 raise unknown("parameter", name, self.params)
         low, high, scales = [], [], []
         for name, value in self.params.items():
-            least, most = (bounds or {}).get(name, (None, None))
+            try:
+                least, most = (bounds or {}).get(name, (None, None))
+            except (TypeError, ValueError) as error:
+                raise SteepestError(f"The bounds of {name!r} must be a pair (low, high).") from error
             low.append(_like(name, value, -np.inf if least is None else least))
             high.append(_like(name, value, np.inf if most is None else most))
             if not np.all((low[-1] <= value) & (value <= high[-1])):
@@ -58,6 +68,12 @@ class Controller:
             np.concatenate([np.zeros(0), *map(np.ravel, parts)]) for parts in (self.params.values(), low, high, scales)
         )
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Controller) and self._token == other._token
+
+    def __hash__(self) -> int:
+        return hash(self._token)
+
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: value.shape for name, value in self.params.items()}
@@ -68,11 +84,15 @@ class Controller:
 
 @dataclasses.dataclass(frozen=True)
 class ControllerActor:
-    """A controller on one task's spaces. Its memory is flattened to one float64 row for each episode."""
+    """A controller on one task's spaces. Its memory is flattened to one float64 row for each episode.
+
+    On the host, a law that JAX can trace is compiled if it uses JAX itself, or if `jit` is set.
+    """
 
     controller: Controller
     observations: Observations
     actions: Actions
+    jit: bool = False
 
     def __str__(self) -> str:
         return f"controller {getattr(self.controller.function, '__name__', '')}".strip()
@@ -100,20 +120,24 @@ class ControllerActor:
         self, xp: Namespace, bound: Array, inputs: Array, memory: Array, noise: Array | None
     ) -> tuple[Array, Array, Array]:
         params = xp.broadcast_to(bound, (len(inputs), bound.shape[-1]))
-        act_once = functools.partial(self._act_once, xp)
         if xp is np:
-            action, memory = map(np.stack, zip(*map(act_once, params, inputs, memory), strict=True))
+            # Outside this scope, a law written with jax.numpy would round its memory to float32.
+            with jax_scope() if "jax" in sys.modules else contextlib.nullcontext():
+                action, memory = _host_law(self)(params, inputs, memory)
         else:
             import jax
 
-            action, memory = jax.vmap(act_once)(params, inputs, memory)
+            action, memory = jax.vmap(functools.partial(self.act_once, xp))(params, inputs, memory)
         return action, action, memory
 
-    def _act_once(self, xp: Namespace, params: Array, inputs: Array, memory: Array) -> tuple[Array, Array]:
+    def call(self, xp: Namespace, params: Array, inputs: Array, memory: Array) -> Any:
         observation = self.observations.unflatten(xp, inputs)
-        result = self.controller.function(
+        return self.controller.function(
             self.controller.named(params), observation, _unravel(self._memory, memory.copy())
         )
+
+    def act_once(self, xp: Namespace, params: Array, inputs: Array, memory: Array) -> tuple[Array, Array]:
+        result = self.call(xp, params, inputs, memory)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise SteepestError("A Controller's function must return the pair (action, memory).")
         leaves, expected = trees.flatten(result[1]), trees.flatten(self._memory)
@@ -126,13 +150,60 @@ class ControllerActor:
         )
 
 
+class _HostLaw:
+    """A law on rows of NumPy arrays. Its first call shows whether to compile it."""
+
+    def __init__(self, actor: ControllerActor) -> None:
+        self._actor, self._decided = actor, False
+        self._compiled: Callable[..., Any] | None = None
+
+    def __call__(self, *rows: Array) -> tuple[Array, ...]:
+        if not self._decided:
+            self._compiled, self._decided = self._compile([field[0] for field in rows]), True
+        if self._compiled is None:
+            results = map(functools.partial(self._actor.act_once, np), *rows)
+            return tuple(map(np.array, zip(*results, strict=True)))
+        count = len(rows[0])
+        blocks = np.arange(count + -count % _BLOCK).reshape(-1, _BLOCK) % count
+        compiled = [self._compiled(*(field[block] for field in rows)) for block in blocks]
+        return tuple(np.concatenate(field)[:count] for field in zip(*compiled, strict=True))
+
+    def _compile(self, row: list[Array]) -> Callable[..., Any] | None:
+        jax = sys.modules.get("jax")
+        if jax is None:
+            return None
+        actor = self._actor
+        if not (actor.jit or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(actor.call(np, *row)))):
+            return None
+        act_once = functools.partial(actor.act_once, jax.numpy)
+        try:
+            jax.eval_shape(act_once, *row)
+        except Exception:  # A real fault in the law is raised again, plainly, row by row.
+            return None
+        compiled: Callable[..., Any] = jax.jit(lambda *rows: jax.lax.map(lambda row: act_once(*row), rows))
+        return compiled
+
+
+_host_law = functools.lru_cache(maxsize=16)(_HostLaw)
+
+
 @dataclasses.dataclass(frozen=True)
 class CallableActor:
-    """Any function of an observation. One that has `reset()` is copied and reset for each episode."""
+    """Any function of an observation. One that has `reset()`, or a method of such an object, has memory."""
 
     function: Callable[[Any], Any]
     observations: Observations
     actions: Actions
+
+    @functools.cached_property
+    def shares_memory(self) -> bool:
+        """Whether it has memory and cannot be copied, so that episodes must run one at a time."""
+        if _resetter(self.function) is None:
+            return False
+        try:
+            return copy.deepcopy(self.function) is self.function
+        except Exception:  # Locks, sockets and foreign handles each refuse in their own way.
+            return True
 
     def bind(self, xp: Namespace, weights: Weights) -> None:
         return None
@@ -140,10 +211,10 @@ class CallableActor:
     def blank(self, xp: Namespace, count: int) -> Array:
         functions = np.empty(count, object)
         for index in range(count):
-            functions[index] = self.function
-            if hasattr(self.function, "reset"):
-                functions[index] = copy.deepcopy(self.function)
-                functions[index].reset()
+            copied = _resetter(self.function) and not self.shares_memory
+            functions[index] = copy.deepcopy(self.function) if copied else self.function
+            if reset := _resetter(functions[index]):
+                reset()
         return functions
 
     def inputs(self, xp: Namespace, observation: Array, memory: Array) -> Array:
@@ -155,6 +226,10 @@ class CallableActor:
         chosen = [call(self.observations.unflatten(np, row)) for call, row in zip(memory, inputs, strict=True)]
         action = np.stack([self.actions.encode(np, choice) for choice in chosen])
         return action, action, memory
+
+
+def _resetter(function: Any) -> Any:
+    return getattr(function, "reset", None) or getattr(getattr(function, "__self__", None), "reset", None)
 
 
 def memory_from_json(data: Any) -> Any:
@@ -208,6 +283,6 @@ def _unravel(template: trees.Tree, flat: Array) -> trees.Tree:
     def take(_: str, leaf: Array) -> Array:
         nonlocal at
         at += leaf.size
-        return flat[at - leaf.size : at].reshape(leaf.shape)[()]
+        return flat[at - leaf.size : at].reshape(leaf.shape) if leaf.ndim else flat[at - 1]
 
     return trees.map_leaves(take, template)

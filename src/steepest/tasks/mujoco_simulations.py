@@ -1,32 +1,28 @@
 """Stepping a `MujocoTask` on `mujoco.batch`."""
 
+import dataclasses
 import functools
 import types
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from steepest import seeds
-from steepest.errors import SteepestError, import_extra, unknown
+from steepest.errors import SteepestError, finite_number, import_extra, unknown
 from steepest.tasks.base import ArraySimulations, Step
 from steepest.tasks.mujoco_model import mujoco
+from steepest.tasks.mujoco_randomisation import Randomiser, lookup
 from steepest.trees import Array
 
 batches: Any = import_extra("mujoco.batch", "MuJoCo 4.2 or later", "mujoco")
 
-# For each thing that can be randomised: the kind of object that has it, and the model's arrays that scale.
-_RANDOMISABLE = {
-    "mass": ("body", ("body_mass", "body_inertia")),
-    "friction": ("geom", ("geom_friction",)),
-    "gain": ("actuator", ("actuator_gainprm", "actuator_biasprm")),
-    "damping": ("joint", ("dof_damping",)),
-}
 # Counters that split an episode's seed. A step's own draws count upward from _STEPS.
 _RANDOMISE, _BIAS, _PUSH, _STEPS = np.arange(4, dtype=np.uint64)[:, None]
 
 
-class Push(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Push:
     """Once in every `interval` seconds, at a random moment, a force acts on `body` for `duration` seconds.
 
     Each of its world-frame components is uniform within ±`force` newtons; one number means x and y alike.
@@ -36,6 +32,12 @@ class Push(NamedTuple):
     force: float | tuple[float, float, float]
     interval: float = 2.0
     duration: float = 0.1
+
+    def __post_init__(self) -> None:
+        if np.shape(self.force) not in ((), (3,)) or not np.isfinite(self.force).all():
+            raise SteepestError(f"A Push's force is one number of newtons, or three, not {self.force!r}.")
+        finite_number("A Push's interval", self.interval, positive=True)
+        finite_number("A Push's duration", self.duration, positive=True)
 
 
 class Sim:
@@ -93,7 +95,7 @@ class _Named(types.SimpleNamespace):
     """One object's live slices, each looked up once: the batch's own views search at every access."""
 
     def __init__(self, sim: Sim, kind: str, name: str) -> None:
-        super().__init__(_sim=sim, _view=_lookup(sim._batch, kind, name))
+        super().__init__(_sim=sim, _view=lookup(sim._batch, kind, name))
 
     def __getattr__(self, field: str) -> Array:
         if field == "cfrc_ext":
@@ -101,13 +103,6 @@ class _Named(types.SimpleNamespace):
         setattr(self, field, getattr(self._view, field))
         self._sim.bindings += 1
         return getattr(self, field)
-
-
-def _lookup(owner: Any, kind: str, name: str) -> Any:
-    try:
-        return getattr(owner, kind)(name)
-    except KeyError as error:
-        raise SteepestError(f"The MuJoCo model has no such {kind}. {error.args[0]}") from error
 
 
 class MujocoSimulations(ArraySimulations):
@@ -119,8 +114,11 @@ class MujocoSimulations(ArraySimulations):
         self._controls = self._batch.ctrl
         warnings = mujoco.mjtWarning
         self._divergences = self._batch.warning[:, warnings.mjWARN_BADQPOS : warnings.mjWARN_BADCTRL + 1]
-        self._factors = [_randomiser(task.model, name, span) for name, span in task.randomize.items()]
-        self._pushed = _lookup(self._batch, "body", task.push.body).xfrc_applied[:, :3] if task.push else None
+        self._randomiser = Randomiser(task.model, task.randomize)
+        for field in self._randomiser.fields:  # Before any view of them is taken, or it would show nominal values.
+            self._batch.expand(field)
+        self._errors: dict[int, str] = {}
+        self._pushed = lookup(self._batch, "body", task.push.body).xfrc_applied[:, :3] if task.push else None
         self.sim = Sim(self._batch)
         self.state = {
             "physics": self._batch.state,
@@ -142,6 +140,8 @@ class MujocoSimulations(ArraySimulations):
         task, batch, state = self._task, self._batch, self.state
         state["seed"][slots], state["time"][slots] = episode_seeds, 0
         self._randomise(slots)
+        if self._errors:
+            self._errors = {slot: message for slot, message in self._errors.items() if slot not in slots}
         batch.reset(slots, stage=0)
         if task.reset:
             data = self.sim.scratch
@@ -166,7 +166,10 @@ class MujocoSimulations(ArraySimulations):
             self._controls[:] = actions
         if self._pushed is not None:
             self._pushed[:] = self._push_forces()
-        self._batch.step(running, task.substeps, self._stage)
+        try:
+            self._batch.step(running, task.substeps, self._stage)
+        except batches.SimulationError as error:
+            self._errors |= {slot: self._batch.error(slot) for slot in error.ids.tolist()}
         state["time"] += 1
         sim.note_step(running)
         if task.track:
@@ -181,6 +184,8 @@ class MujocoSimulations(ArraySimulations):
             )
         if self._divergences.any():  # MuJoCo would quietly restart such a simulation and go on.
             step.reward[self._divergences[..., 1].any(axis=1)] = np.nan
+        if self._errors:
+            step.reward[list(self._errors)] = np.nan
         return step
 
     def restore(self, slot: int, saved: Any) -> bool:
@@ -191,7 +196,10 @@ class MujocoSimulations(ArraySimulations):
     def fault(self, slot: int) -> str | None:
         counts = self._divergences[slot, :, 1]
         field = ("qpos", "qvel", "qacc", "ctrl")[counts.argmax()]
-        return f"MuJoCo diverged in {field}" if counts.any() else None
+        return f"MuJoCo diverged in {field}" if counts.any() else self._errors.get(slot)
+
+    def true_states(self) -> dict[str, Array]:
+        return {"qpos": self.sim.qpos.copy(), "qvel": self.sim.qvel.copy()}
 
     def _measure(self, actions: Array) -> Step:
         task, sim = self._task, self.sim
@@ -203,6 +211,8 @@ class MujocoSimulations(ArraySimulations):
         column = np.array(values, dtype)
         if column.shape == (self._count,):
             return column
+        if isinstance(values, np.generic) and self._count > 1:  # What a reduction over the whole batch gives.
+            raise mixing(name)
         if column.shape in ((), (self._count, 1)):
             return np.broadcast_to(column.ravel(), self._count).copy()
         raise SteepestError(
@@ -212,11 +222,12 @@ class MujocoSimulations(ArraySimulations):
 
     def _observe(self) -> Array:
         task, state = self._task, self.state
-        observation = np.array(task.observe(self.sim), float)
+        seen = task.observe(self.sim)
+        observation = np.array(seen, float) if type(seen) is np.ndarray else self._join(seen)
         if observation.ndim != 2 or len(observation) != self._count:
             raise SteepestError(
                 f"The MujocoTask's `observe` must give one row for each of the {self._count} simulations, "
-                f"not shape {observation.shape}. Join the parts with np.column_stack."
+                f"not shape {observation.shape}. To join several arrays, return them in a list or a dict."
             )
         if task.bias is not None:
             observation += task.bias * seeds.normal(np, seeds.derive(state["seed"], _BIAS), len(task.bias))
@@ -224,6 +235,12 @@ class MujocoSimulations(ArraySimulations):
             stream = seeds.derive(state["seed"], _STEPS + state["time"])
             observation += task.noise * seeds.normal(np, stream, len(task.noise))
         return observation
+
+    def _join(self, seen: Any) -> Array:
+        parts = seen.values() if isinstance(seen, Mapping) else seen if isinstance(seen, list | tuple) else [seen]
+        if any(np.shape(part)[:1] != (self._count,) for part in parts):
+            raise mixing("observe")
+        return np.concatenate([np.reshape(part, (self._count, -1)) for part in parts], axis=1, dtype=float)
 
     def _push_forces(self) -> Array:
         push, state = self._task.push, self.state
@@ -235,37 +252,15 @@ class MujocoSimulations(ArraySimulations):
         return ((since >= 0) & (since < length))[:, None] * (2 * draws[:, :3] - 1) * limit
 
     def _randomise(self, slots: Array) -> None:
-        if not self._factors:
-            return
-        stream = seeds.derive(self.state["seed"][slots], _RANDOMISE)
-        scaled: dict[str, Array] = {}
-        for index, (fields, factors) in enumerate(self._factors):
-            drawn = factors(seeds.derive(stream, np.array([index], np.uint64)))
-            for field in fields:
-                nominal = getattr(self._task.model, field)
-                shape = drawn.shape + (1,) * (nominal.ndim - 1)
-                scaled[field] = scaled.get(field, nominal) * drawn.reshape(shape)
-        for field, values in scaled.items():
-            self._batch.expand(field)[slots] = values
-        self._batch.set_const(slots)
+        if self._randomiser.fields:
+            for field, values in self._randomiser.draw(seeds.derive(self.state["seed"][slots], _RANDOMISE)).items():
+                self._batch.expand(field)[slots] = values
+            self._batch.set_const(slots)
 
 
-def _randomiser(model: Any, name: str, span: Any) -> tuple[tuple[str, ...], Callable[[Array], Array]]:
-    """The model's arrays that `name` scales, and a function from seeds to a factor for each of their rows."""
-    what, _, target = name.partition(":")
-    if what not in _RANDOMISABLE:
-        raise unknown("field to randomize", what, _RANDOMISABLE)
-    if np.shape(span) != (2,) or not 0 <= span[0] <= span[1] < np.inf:
-        raise SteepestError(f"randomize[{name!r}] must be factors (low, high), such as (0.8, 1.2), not {span!r}.")
-    kind, fields = _RANDOMISABLE[what]
-    owners = model.dof_jntid if kind == "joint" else np.arange(len(getattr(model, fields[0])))
-    chosen = owners == _lookup(model, kind, target).id if target else np.ones(len(owners), bool)
-    if what == "friction" and not target:
-        # A contact takes the larger friction of its two geoms, so separate factors would seldom lower it.
-        owners = np.zeros_like(owners)
-
-    def factors(stream: Array) -> Array:
-        draws = seeds.uniform(np, stream, len(owners))[:, owners]
-        return np.where(chosen, span[0] + (span[1] - span[0]) * draws, 1.0)
-
-    return fields, factors
+def mixing(function: str) -> SteepestError:
+    return SteepestError(
+        f"The MujocoTask's `{function}` mixes up simulations: one's result depends on the others in its batch. "
+        "Each array has a row for each simulation, so index columns ([:, 2]), give sum, norm, any and the like "
+        "an axis (axis=1), and draw no random numbers there."
+    )

@@ -1,9 +1,12 @@
 """A MuJoCo model with an observation, a reward and a start, stepped on MuJoCo's own threads."""
 
+import copy
+import dataclasses
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
@@ -12,8 +15,18 @@ from steepest import seeds
 from steepest.errors import SteepestError, finite_number, unknown, whole_number
 from steepest.tasks.base import MAX_HORIZON, Simulations, Task, Termination, checked_termination
 from steepest.tasks.fingerprint import fingerprint
-from steepest.tasks.mujoco_model import control_space, load_model, physical_constants, sensor_columns
-from steepest.tasks.mujoco_simulations import MujocoSimulations, Push, Sim
+from steepest.tasks.mujoco_model import (
+    control_names,
+    control_space,
+    joint_state_names,
+    load_model,
+    mujoco,
+    physical_constants,
+    sensor_columns,
+)
+from steepest.tasks.mujoco_randomisation import lookup
+from steepest.tasks.mujoco_simulations import MujocoSimulations, Push, Sim, mixing
+from steepest.tasks.names import element_names
 from steepest.trees import Array
 
 PerInput: TypeAlias = float | Sequence[float] | Mapping[str, float]
@@ -23,16 +36,17 @@ class MujocoTask(Task):
     """A robot from an MJCF file.
 
     `observe(sim)`, `reward(sim, action)` and `terminated(sim)` work on many simulations at once, one row
-    for each; see `Sim`. `observe` may instead be a list of sensor names; by default it is qpos and qvel.
-    `reset(data, rng)` sets one episode's start in a freshly reset `MjData`. `dt` is the control period in
-    seconds, a whole number of the model's time steps.
+    for each; see `Sim`. `observe` gives an array, or a list or dict of arrays to be joined. It may instead
+    be a list of sensor names; by default it is qpos and qvel. `reset(data, rng)` sets one episode's start
+    in a freshly reset `MjData`, or is a keyframe's name. `dt` is the control period in seconds, a whole
+    number of the model's time steps.
 
     Args:
         track: `track(sim)` gives a quantity whose change per second over each step is `sim.rate`.
         randomize: {field: (low, high)}, a range of factors drawn for each episode and each object. A field
             is "mass", "friction", "gain" or "damping"; "mass:NAME" picks one object.
         noise, bias: The standard deviation of the error added to the observation at each step, and once
-            for each episode: one number, one for each input, or {sensor name: number}.
+            for each episode: one number, one for each input, or {name: number}.
         delay: How many control steps pass before an action reaches the actuators.
         push: Random pushes on one body.
         termination: "failure" (never better than surviving), "goal" or "neutral".
@@ -47,9 +61,9 @@ class MujocoTask(Task):
         model: str | Path | Any,
         *,
         reward: Callable[[Sim, Array], Array],
-        observe: Callable[[Sim], Array] | Sequence[str] | None = None,
+        observe: Callable[[Sim], Any] | Sequence[str] | None = None,
         terminated: Callable[[Sim], Array] | None = None,
-        reset: Callable[[Any, np.random.Generator], None] | None = None,
+        reset: Callable[[Any, np.random.Generator], None] | str | None = None,
         dt: float | None = None,
         horizon: int = 1000,
         track: Callable[[Sim], Array] | None = None,
@@ -63,6 +77,12 @@ class MujocoTask(Task):
     ) -> None:
         self.model = load_model(model)
         self.label = Path(model).stem if isinstance(model, Path | str) and "<" not in str(model) else "MujocoTask"
+        if isinstance(reset, str):
+            reset = functools.partial(_from_keyframe, lookup(self.model, "keyframe", reset).id)
+        if not (callable(reward) and all(each is None or callable(each) for each in (terminated, reset, track))):
+            raise SteepestError("A MujocoTask's reward, terminated, reset and track must be functions.")
+        if not isinstance(push, Push | None):
+            raise SteepestError(f'push must be a Push, such as Push("torso", force=5.0), not {push!r}.')
         self.reward, self.terminated, self.reset, self.track = reward, terminated, reset, track
         self.randomize, self.push, self.refresh = dict(randomize or {}), push, refresh
         self.horizon = whole_number("horizon", horizon, most=MAX_HORIZON)
@@ -71,11 +91,13 @@ class MujocoTask(Task):
         self.substeps = _substeps(self.model.opt.timestep, dt)
         self.dt: float = self.substeps * self.model.opt.timestep
         self.action_space = control_space(self.model)
-        self.action_names = tuple(self.model.actuator(index).name for index in range(self.model.nu))
-        self.observe: Callable[[Sim], Array] = _joint_state
+        self.action_names = control_names(self.model)
+        self.observe: Callable[[Sim], Any] = _joint_state
         if callable(observe):
             self.observe = observe
-        elif observe is not None:
+        elif observe is None:
+            self.observation_names = (*joint_state_names(self.model, "qpos"), *joint_state_names(self.model, "qvel"))
+        else:
             columns, names = sensor_columns(self.model, [observe] if isinstance(observe, str) else list(observe))
             self.observe, self.observation_names = functools.partial(_sensors, columns), tuple(names)
         self.noise = self.bias = None
@@ -89,41 +111,54 @@ class MujocoTask(Task):
 
     def fingerprint(self) -> str:
         functions = (self.observe, self.reward, self.terminated, self.reset, self.track)
-        options = (self.dt, self.horizon, self.randomize, self.noise, self.bias, self.delay, self.push)
+        push = self.push and dataclasses.astuple(self.push)
+        options = (self.dt, self.horizon, self.randomize, self.noise, self.bias, self.delay, push)
         return fingerprint(physical_constants(self.model), functions, options, self.termination, self.refresh)
+
+    def scaled(self, field: str, factor: float) -> Self:
+        """This task with a field such as "mass" or "gain:left" fixed at `factor` times the model's value."""
+        task = copy.copy(self)
+        task.randomize = self.randomize | {field: (factor, factor)}
+        return task
 
     def _rehearse(self) -> int:
         """Run the user's functions briefly, to catch mistakes at once. Returns the observation's size.
 
-        A simulation must give the same results alone as among others: a sum with no axis does not.
+        A simulation must give the same results alone as among others: a sum with no axis does not. At the
+        last step the others are thrown far from their start, to set off any termination.
         """
         rng = seeds.generator(0, seeds.Purpose.START)
-        count = 7
-        episode_seeds = seeds.draw(rng, count)
+        everyone, watched = np.arange(7), np.arange(3, 5)
+        episode_seeds = seeds.draw(rng, len(everyone))
         offset, scale = self.actions.units()
-        actions = offset + scale * rng.uniform(-1, 1, (3, count, self.actions.size))
+        actions = offset + scale * rng.uniform(-1, 1, (3, len(everyone), self.actions.size))
+        throws = np.array([[1.0], [-1.0], [30.0], [0.0], [0.0], [-30.0], [3.0]])
         results = []
-        for slots in (np.arange(count), np.arange(3, 5)):
+        for slots in (everyone, watched):
             simulations = MujocoSimulations(self, len(slots), threads=1)
-            simulations.reset(np.arange(len(slots)), episode_seeds[slots])
-            steps = [simulations.step(action[slots], None) for action in actions]
+            sim = simulations.sim
+            with np.errstate(all="ignore"):
+                simulations.reset(np.arange(len(slots)), episode_seeds[slots])
+                steps = [simulations.step(action[slots], None) for action in actions[:-1]]
+                sim.qpos[:] += throws[slots]
+                sim.qvel[:] += throws[slots]
+                steps.append(simulations.step(actions[-1, slots], None))
             results.append([np.stack(field, axis=1) for field in list(zip(*steps, strict=True))[:3]])
         for name, together, apart in zip(("observe", "reward", "terminated"), *results, strict=True):
-            if not np.allclose(together[3:5], apart, rtol=1e-9, atol=0, equal_nan=True):
-                raise SteepestError(
-                    f"The MujocoTask's `{name}` mixes up simulations: one's result changes with the others "
-                    "in its batch. Each array has a row for each simulation, so give sums, norms and the "
-                    "like an axis (axis=1), and draw no random numbers there."
-                )
-        self.reads_contact_forces = simulations.sim.read_contact_forces
+            if together[watched].shape != apart.shape or not np.allclose(together[watched], apart, 1e-9, 0, True):
+                raise mixing(name)
+        self.reads_contact_forces = sim.read_contact_forces
+        if isinstance(seen := self.observe(sim), Mapping):
+            parts = (element_names(name, np.size(rows[0])) for name, rows in seen.items())
+            self.observation_names = tuple(name for part in parts for name in part)
         return int(results[0][0].shape[-1])
 
     def _per_input(self, what: str, given: PerInput, size: int) -> Any:
         values: Any = given
         if isinstance(given, Mapping):
-            sensors = [name.partition("[")[0] for name in self.observation_names]
+            sensors = [re.sub(r"\[\d+\]$", "", name) for name in self.observation_names]
             for name in given.keys() - set(sensors):
-                raise unknown(f"observed sensor in {what}:", name, sensors)
+                raise unknown(f"observed name in {what}:", name, sensors)
             values = [given.get(name, 0.0) for name in sensors] or 0.0
         values = np.asarray(values, float)
         if values.shape not in ((), (size,)) or not np.all((values >= 0) & (values < np.inf)):
@@ -136,6 +171,10 @@ def _substeps(timestep: float, dt: float | None) -> int:
     if round(ratio) < 1 or abs(ratio - round(ratio)) > 1e-6 * ratio:
         raise SteepestError(f"dt = {dt} s must be a whole multiple of the model's time step, {timestep} s.")
     return round(ratio)
+
+
+def _from_keyframe(index: int, data: Any, rng: np.random.Generator) -> None:
+    mujoco.mj_resetDataKeyframe(data.model, data, index)
 
 
 def _joint_state(sim: Sim) -> Array:

@@ -1,6 +1,8 @@
 """A system given as reset and step functions."""
 
+import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -11,6 +13,7 @@ from gymnasium import spaces
 from steepest import seeds, trees
 from steepest.errors import SteepestError, finite_number, whole_number
 from steepest.runtime import jax_scope
+from steepest.tasks import tracing
 from steepest.tasks.base import (
     MAX_HORIZON,
     ArraySimulations,
@@ -20,9 +23,10 @@ from steepest.tasks.base import (
     Termination,
     checked_termination,
 )
-from steepest.tasks.environment import EnvironmentTask
+from steepest.tasks.environment import Environments, EnvironmentTask
 from steepest.tasks.fingerprint import fingerprint
 from steepest.tasks.integration import sampled_step
+from steepest.tasks.names import element_names
 from steepest.trees import Array, Namespace
 
 StepFunction: TypeAlias = Callable[[Any, Any, Array], tuple[Any, Array, Array]]
@@ -83,15 +87,17 @@ class Plant(Task):
         *,
         substeps: int = 4,
         terminated: Callable[[Any], Array] | None = None,
+        disturb: Callable[[Any, Array], Any] | None = None,
         **options: Any,
     ) -> Self:
         """A plant from dx/dt = `derivative(state, action)`, with the action held for `dt` seconds.
 
         Each sample takes `substeps` RK4 steps. A dict of derivatives may leave out the constant entries
         of a dict state. `reward(state, action)` and `terminated(state)` see the state after the sample.
+        `disturb(state, key) -> state` runs before each sample, for process noise and other jumps.
         """
         substeps = whole_number("substeps", substeps, most=100_000)
-        step = functools.partial(sampled_step, derivative, reward, terminated, dt, substeps)
+        step = functools.partial(sampled_step, derivative, reward, terminated, disturb, dt, substeps)
         return cls(reset, step, action_space, horizon, dt=dt, **options)
 
     @functools.cached_property
@@ -104,21 +110,24 @@ class Plant(Task):
             return _space_of(self._first_sight(np, np.zeros((), np.uint64)))
 
     @functools.cached_property
-    def traceable(self) -> bool:
+    def observation_names(self) -> tuple[str, ...]:  # type: ignore[override]
+        leaves = self.observations.space.leaves() if self.observations.space.children else ()
+        return tuple(name for path, leaf in leaves for name in element_names(path, leaf.elements))
+
+    @functools.cached_property
+    def obstacle(self) -> str | None:
+        """Why this plant cannot be compiled, or None if it can."""
         import jax
 
         def one_step(seed: Array, action: Array) -> Any:
-            episode = self.begin(jax.numpy, seed)
-            return self.sight(jax.numpy, self.advance(jax.numpy, episode, action)[0])
+            episode, *outcome = self.advance(jax.numpy, self.begin(jax.numpy, seed), action)
+            return self.sight(jax.numpy, episode), outcome
 
-        try:
-            with jax_scope():
-                jax.eval_shape(one_step, np.uint64(0), np.zeros(self.actions.size, self.actions.dtype))
-        except SteepestError:
-            raise
-        except Exception:  # A real fault in the user's code is raised again, plainly, step by step.
-            return False
-        return True
+        return tracing.obstacle(one_step, np.uint64(0), np.zeros(self.actions.size, self.actions.dtype))
+
+    @property
+    def traceable(self) -> bool:
+        return self.obstacle is None
 
     def begin(self, xp: Namespace, seed: Array) -> Episode:
         state = self.reset(_key(xp, seed, xp.zeros((), xp.uint64)))
@@ -150,7 +159,7 @@ class Plant(Task):
         return self.sight(xp, self.begin(xp, seed))
 
     def simulations(self, count: int, threads: int) -> Simulations:
-        return PlantSimulations(self, count)
+        return PlantSimulations(self, count) if self.traceable else StepwiseSimulations(self, count)
 
     def fingerprint(self) -> str:
         return fingerprint(self.reset, self.step, self.observe, self.horizon, self.termination)
@@ -160,9 +169,21 @@ class Plant(Task):
 
     @functools.cached_property
     def _stepwise(self) -> Task:
-        task = EnvironmentTask(PlantEnvironment(self), functools.partial(PlantEnvironment, self))
-        task.horizon, task.termination = self.horizon, self.termination
+        _announce(f"{self.label} runs step by step, far slower than a compiled plant: {self.obstacle}.")
+        make = functools.partial(PlantEnvironment, self)
+        task = EnvironmentTask(make(), make if self._episodes_are_separate() else None)
+        task.horizon, task.termination, task.dt, task.label = self.horizon, self.termination, self.dt, self.label
+        task.observation_names, task.time_limited = self.observation_names, True
         return task
+
+    def _episodes_are_separate(self) -> bool:
+        """False when the functions drive one simulator kept outside the state, which episodes cannot share."""
+        twins = StepwiseSimulations(self, 2)
+        twins.reset(np.arange(2), np.zeros(2, np.uint64))
+        offset, scale = self.actions.units()
+        action = np.append(offset + scale / 2, [0] * len(self.actions.logits)).astype(self.actions.dtype)
+        step = twins.step(np.stack([action, action]), None)
+        return np.array_equal(*np.column_stack([step.observation, step.reward]), equal_nan=True)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_stepwise"}
@@ -177,42 +198,75 @@ class PlantEnvironment(gymnasium.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         with jax_scope():
-            self._episode = self._plant.begin(np, np.array(seed or 0, np.uint64))
-            return self._plant.sight(np, self._episode), {}
+            self.episode = self._plant.begin(np, np.array(seed or 0, np.uint64))
+            return self._plant.sight(np, self.episode), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         plant = self._plant
         with jax_scope():
-            self._episode, reward, terminated = plant.advance(np, self._episode, plant.actions.encode(np, action))
-            return plant.sight(np, self._episode), float(reward), bool(terminated), False, {}
+            self.episode, reward, terminated = plant.advance(np, self.episode, plant.actions.encode(np, action))
+            return plant.sight(np, self.episode), float(reward), bool(terminated), False, {}
+
+
+class StepwiseSimulations(Environments):
+    """Such environments, with their true states in view."""
+
+    def __init__(self, plant: Plant, count: int) -> None:
+        self._plants = [PlantEnvironment(plant) for _ in range(count)]
+        super().__init__(list(self._plants), plant.observations, plant.actions, owned=True)
+
+    def true_states(self) -> Any:
+        """A row for each slot. What is not a number, such as a simulator's handle, is left out."""
+        states = [trees.flatten(env.episode.state) for env in self._plants]
+
+        def rows(path: str, leaf: Any) -> Array:
+            is_numeric = isinstance(leaf, int | float) or hasattr(leaf, "dtype")
+            return np.array([np.squeeze(state[path]) for state in states]) if is_numeric else None
+
+        return trees.map_leaves(rows, self._plants[0].episode.state)
 
 
 class PlantSimulations(ArraySimulations):
-    """A compiled plant stepped from Python, for controllers that JAX cannot trace."""
+    """A compiled plant stepped from Python, for controllers that JAX cannot trace and for evaluation."""
 
     def __init__(self, plant: Plant, count: int) -> None:
-        self._plant, self._seeds = plant, np.zeros(count, np.uint64)
-        self._template, _ = _batched(plant, "begin", self._seeds)
-        self.state = {path: np.array(rows) for path, rows in trees.flatten(self._template).items()}
+        import jax
+
+        self._plant, self._seeds, self._leaves = plant, np.zeros(count, np.uint64), jax.tree.leaves
+        episodes, _ = _batched(plant, "begin", self._seeds)
+        self._structure = jax.tree.structure(episodes)
+        self._store(episodes)
 
     def reset(self, slots: Array, seeds: Array) -> Array:
         self._seeds[slots] = seeds
         episodes, observations = _batched(self._plant, "begin", self._seeds)
-        for path, rows in trees.flatten(episodes).items():
-            self.state[path][slots] = rows[slots]
-        return observations[slots]
+        for rows, fresh in zip(self.state.values(), self._leaves(episodes), strict=True):
+            rows[slots] = np.asarray(fresh)[slots]
+        return np.asarray(observations)[slots]
 
     def step(self, actions: Array, running: Array | None) -> Step:
-        episodes, *step = _batched(self._plant, "advance", trees.refill(self._template, self.state), actions)
-        self.state = {path: np.array(rows) for path, rows in trees.flatten(episodes).items()}
+        episodes, *step = _batched(self._plant, "advance", self._episodes(), actions.astype(self._plant.actions.dtype))
+        self._store(episodes)
         return Step(*map(np.array, step))
+
+    def true_states(self) -> Any:
+        return self._episodes().state
+
+    def _episodes(self) -> Any:
+        return self._structure.unflatten(self.state.values())
+
+    def _store(self, episodes: Episode) -> None:
+        self.state = {str(index): np.array(rows) for index, rows in enumerate(self._leaves(episodes))}
+
+
+@functools.cache
+def _announce(message: str) -> None:
+    logging.getLogger("steepest").warning(message)
 
 
 def _batched(plant: Plant, name: str, *arguments: Any) -> Any:
-    import jax
-
     with jax_scope():
-        return jax.device_get(_compile_batched(plant)[name](*arguments))
+        return _compile_batched(plant)[name](*arguments)
 
 
 @functools.lru_cache(maxsize=8)
@@ -241,6 +295,8 @@ def _widen(xp: Namespace, tree: Any) -> Any:
 
     def widen(leaf: Any) -> Any:
         is_float = isinstance(leaf, float) or getattr(getattr(leaf, "dtype", None), "kind", "") == "f"
+        if xp is np and hasattr(leaf, "at"):  # A JAX array stays one, since the user's step may rely on that.
+            return leaf.astype(float) if is_float else leaf
         return xp.asarray(leaf, xp.float64)[()] if is_float else leaf if xp is np else xp.asarray(leaf)
 
     if xp is np:
@@ -256,14 +312,14 @@ def _conform(state: Any, before: Any) -> Any:
 
     def conform(path: Any, old: Array, new: Any) -> Array:
         new, name = jax.numpy.asarray(new), f"state{jax.tree_util.keystr(path)}"
-        if new.shape != old.shape:
+        if new.shape != old.shape and not new.size == old.size == 1:  # A one-element action often spreads so.
             raise SteepestError(f"The Plant's {name} has shape {old.shape} from reset but {new.shape} from step.")
         if new.dtype.kind == "f" and old.dtype.kind != "f":
             raise SteepestError(
                 f"The Plant's {name} is {old.dtype} from reset but a float from step. "
                 "In reset, write it as a float: 0.0 rather than 0."
             )
-        return new.astype(old.dtype)
+        return new.astype(old.dtype).reshape(old.shape)
 
     if jax.tree.structure(state) != jax.tree.structure(before):
         raise SteepestError(
@@ -276,6 +332,8 @@ def _conform(state: Any, before: Any) -> Any:
 def _space_of(sight: Any) -> gymnasium.Space[Any]:
     if hasattr(sight, "_asdict"):
         return spaces.Dict([(name, _space_of(part)) for name, part in sight._asdict().items()])
+    if dataclasses.is_dataclass(sight):
+        return spaces.Dict([(field.name, _space_of(getattr(sight, field.name))) for field in dataclasses.fields(sight)])
     if isinstance(sight, Mapping):
         return spaces.Dict([(name, _space_of(sight[name])) for name in sorted(sight)])
     if isinstance(sight, tuple | list):

@@ -1,0 +1,91 @@
+"""One episode's states and actions against time."""
+
+import io
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from steepest import storage, trees
+from steepest.errors import SteepestError, import_extra, whole_number
+from steepest.evaluation.trajectory import Trajectory, has_states
+from steepest.tasks.base import Task
+from steepest.tasks.names import element_names
+from steepest.trees import Array
+
+if TYPE_CHECKING:
+    from steepest.evaluation.results import Evaluation
+
+FORMATS = (".png", ".svg", ".pdf")
+MAX_PANELS = 24  # Of states, and again of actions.
+
+
+def check(path: Path | None) -> Any:
+    """Matplotlib's figure module, if a plot can be written to `path`."""
+    if path and path.suffix.lower() not in FORMATS:
+        raise SteepestError(f"A plot's file name must end in {', '.join(FORMATS)}; {path} does not.")
+    return import_extra("matplotlib.figure", "Plotting", "plot")
+
+
+def draw(result: "Evaluation", episode: int, path: str | Path | None) -> Any:
+    path = None if path is None else Path(path)
+    figures = check(path)
+    episode = whole_number("episode", episode, least=0, most=len(result.returns) - 1)
+    sides = {"policy": result, **({"baseline": result.baseline} if result.baseline else {})}
+    curves = {name: _curves(result.task, side.trajectories[episode]) for name, side in sides.items()}
+    moving = {title for side in curves.values() for title, (_, y, held) in side.items() if held or np.ptp(y) != 0}
+    titles = [title for title in curves["policy"] if title in moving]
+    columns = math.ceil(len(titles) / 6)
+    rows = math.ceil(len(titles) / columns)
+    figure = figures.Figure(figsize=(3 + 4 * columns, 1 + 1.4 * rows), layout="constrained")
+    for place, title in enumerate(titles):
+        axes = figure.add_subplot(rows, columns, place % rows * columns + place // rows + 1)
+        for depth, (name, side) in enumerate(curves.items()):
+            time, values, held = side[title]
+            axes.plot(time, values, label=name, drawstyle="steps-post" if held else "default", zorder=3 - depth / 2)
+        axes.set_title(title, loc="left", fontsize="medium", parse_math=False)
+        axes.grid(alpha=0.3)
+        if (place + 1) % rows == 0 or place + 1 == len(titles):
+            axes.set_xlabel("time (s)" if result.task.dt else "step")
+    if result.baseline:
+        figure.axes[0].legend()
+    figure.suptitle(f"{result.task.label}, episode {episode}", parse_math=False)
+    if path:
+        content = io.BytesIO()
+        figure.savefig(content, format=path.suffix[1:].lower())
+        storage.write_atomically(path, content.getvalue())
+    return figure
+
+
+def _curves(task: Task, trajectory: Trajectory) -> dict[str, tuple[Array, Array, bool]]:
+    """Each panel's times, values, and whether each value is held until the next."""
+    if task.path == "mujoco":
+        from steepest.tasks.mujoco_model import joint_state_names
+
+        names = [name for field in trajectory.states for name in joint_state_names(task.model, field)]  # type: ignore[attr-defined]
+        states = _columns("state", trajectory.states, names)
+    elif has_states(task):
+        states = _columns("state", trajectory.states, ())
+    else:
+        states = _columns("observation", trajectory.observations, task.observation_names)
+    actions = _columns("action", trajectory.actions, task.action_names)
+    curves = {name: (trajectory.time, values, False) for name, values in states}
+    for name, values in actions:
+        title = name if name.startswith("action") else f"action: {name}"
+        curves[title] = trajectory.time, np.append(values, values[-1]), True
+    return curves
+
+
+def _columns(kind: str, tree: Any, names: Sequence[str]) -> list[tuple[str, Array]]:
+    found: list[tuple[str, Array]] = []
+    for path, leaf in trees.flatten(tree).items():
+        if not isinstance(leaf, np.ndarray):  # A dataclass, which is a state's only other kind of node.
+            found += _columns(kind, vars(leaf), ())
+            continue
+        columns = leaf.astype(float).reshape(len(leaf), -1).T
+        found += zip(element_names(path or kind, len(columns)), columns, strict=True)
+    if len(names) == len(found):
+        found = [(name, values) for name, (_, values) in zip(names, found, strict=True)]
+    return found[:MAX_PANELS]

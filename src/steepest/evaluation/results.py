@@ -1,0 +1,181 @@
+"""What `evaluate` and `sweep` hand back, and how it reads."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from steepest.evaluation import paired
+from steepest.evaluation.paired import Interval, Verdict
+from steepest.evaluation.trajectory import Trajectory
+from steepest.tasks.base import Task
+from steepest.trees import Array
+
+_FAULTS_SHOWN = 3
+_VERDICTS = {
+    "better": "The policy is better than the baseline.",
+    "worse": "The policy is worse than the baseline.",
+    "unclear": "Neither is clearly better.",
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Evaluation:
+    """One policy's episodes. Each array has an entry for each scenario.
+
+    Attributes:
+        failed: The episode gave a number that is not finite, or ended in what the task declares a failure.
+        faults: Where each such number appeared.
+        measures: The user's own measures, by name.
+        trajectories: `trajectories[i]` is episode i. Unless they were recorded, it is played again on demand.
+        facts: Exact results, where the task allows them.
+        baseline: The baseline's evaluation on the same scenarios.
+    """
+
+    task: Task
+    seeds: Array
+    returns: Array
+    lengths: Array
+    failed: Array
+    faults: tuple[str, ...]
+    measures: Mapping[str, Array]
+    trajectories: Sequence[Trajectory]
+    facts: Mapping[str, Any]
+    baseline: "Evaluation | None" = None
+
+    @property
+    def mean(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def std(self) -> float:
+        return float(self.returns.std(ddof=1)) if len(self.returns) > 1 else float("nan")
+
+    @property
+    def failure_rate(self) -> float:
+        return float(self.failed.mean())
+
+    @property
+    def worst(self) -> int:
+        """The index of the worst episode: the earliest failure, or else the lowest return."""
+        return int(np.lexsort((self.returns, np.where(self.failed, self.lengths, np.inf)))[0])
+
+    @property
+    def difference(self) -> Interval | None:
+        """The mean of (return - the baseline's return) over all scenarios. `verdict` also weighs failures."""
+        return None if self.baseline is None else paired.interval(self.returns - self.baseline.returns)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """Against the baseline: "better", "worse" or "unclear". Whichever fails more often is never the better."""
+        return None if self.baseline is None else paired.verdict(self, self.baseline)
+
+    def plot(self, path: str | Path | None = None, episode: int | None = None) -> Any:
+        """A Matplotlib figure of one episode's states and actions, by default the worst; saved if given a path."""
+        from steepest.evaluation import plots
+
+        return plots.draw(self, self.worst if episode is None else episode, path)
+
+    def summary(self) -> dict[str, Any]:
+        """The result as JSON values."""
+        result = {
+            **self.facts,
+            "return": self.mean,
+            "return_std": self.std,
+            "episodes": len(self.returns),
+            "length": float(self.lengths.mean()),
+            "failure_rate": self.failure_rate,
+            "worst_return": float(self.returns[self.worst]),
+            "returns": self.returns.tolist(),
+            "faults": list(self.faults),
+            "measures": {name: float(values.mean()) for name, values in self.measures.items()},
+        }
+        if self.baseline and (difference := self.difference):
+            result |= {"baseline": self.baseline.summary(), "difference": difference._asdict(), "verdict": self.verdict}
+        return result
+
+    def __repr__(self) -> str:
+        return f"Evaluation(mean={self.mean:.6g}, episodes={len(self.returns)}, failures={self.failed.sum()})"
+
+    def __str__(self) -> str:
+        sides = {"policy": self, **({"baseline": self.baseline} if self.baseline else {})}
+        columns = [side._cells() for side in sides.values()]
+        names = {name: None for column in columns for name in column}
+        rows = [[name, *(column.get(name, "") for column in columns)] for name in names]
+        lines = [_table([[f"{len(self.returns)} episodes of {self.task.label}", *sides], *rows]), *self._comparison()]
+        for name, side in sides.items():
+            lines += [f"Fault ({name}): {fault}" for fault in side.faults[:_FAULTS_SHOWN]]
+            if len(side.faults) > _FAULTS_SHOWN:
+                lines.append(f"... and {len(side.faults) - _FAULTS_SHOWN} more.")
+        return "\n".join(lines)
+
+    def _cells(self) -> dict[str, str]:
+        worst = self.worst
+        ending = f", failed at step {self.lengths[worst]}" if self.failed[worst] else ""
+        return {
+            "mean return": f"{self.mean:.6g}" + (f" (sd {self.std:.3g})" if len(self.returns) > 1 else ""),
+            "worst episode": f"{self.returns[worst]:.6g} (no. {worst}{ending})",
+            "mean length": f"{self.lengths.mean():.6g}",
+            "failures": f"{self.failed.sum()} ({self.failure_rate:.0%})",
+            **{name: f"{x.mean():.4g} ({x.min():.4g} to {x.max():.4g})" for name, x in self.measures.items()},
+            **{name.replace("_", " "): _plain(value) for name, value in self.facts.items()},
+        }
+
+    def _comparison(self) -> list[str]:
+        if self.baseline is None:
+            return []
+        differences = paired.surviving_differences(self, self.baseline)
+        lines = [_VERDICTS[paired.verdict(self, self.baseline)]]
+        if len(differences) == len(self.returns):
+            return [*lines, f"Difference in return: {self.difference}."]
+        lines.append(f"It fails in {self.failed.sum()} scenarios, and the baseline in {self.baseline.failed.sum()}.")
+        if len(differences):
+            lines.append(
+                f"Difference in return on the {len(differences)} that both survive: {paired.interval(differences)}."
+            )
+        return lines
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Sweep:
+    """An evaluation for each value of one parameter, all on the same scenarios."""
+
+    parameter: str
+    values: Sequence[Any]
+    evaluations: Sequence[Evaluation]
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """The robustness table, with a dict for each value."""
+        return [
+            {self.parameter: value, **_row(each)} for value, each in zip(self.values, self.evaluations, strict=True)
+        ]
+
+    def __repr__(self) -> str:
+        rows = self.rows
+        return _table([list(rows[0]), *(list(map(_plain, row.values())) for row in rows)])
+
+
+def _row(result: Evaluation) -> dict[str, Any]:
+    row = {
+        "return": result.mean,
+        "worst": float(result.returns[result.worst]),
+        "failures": int(result.failed.sum()),
+        **{name: float(values.mean()) for name, values in result.measures.items()},
+    }
+    if baseline := result.baseline:
+        return row | {"baseline": baseline.mean, "its failures": int(baseline.failed.sum()), "verdict": result.verdict}
+    return row
+
+
+def _plain(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:.6g}" if isinstance(value, float) else " ".join(str(value).split())
+
+
+def _table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,152 @@
+"""One episode as a GIF or MP4, with or without a display."""
+
+import contextlib
+import ctypes.util
+import itertools
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from steepest import storage
+from steepest.errors import SteepestError, import_extra, missing_extra
+from steepest.evaluation.playing import Player
+from steepest.tasks.base import Simulations, Task
+from steepest.tasks.environment import Environments, EnvironmentTask
+from steepest.trees import Array
+
+FORMATS = (".gif", ".mp4")
+MAX_FRAMES = 1500  # A minute or more: a GIF is held in memory until it is whole.
+_FRAME_RATE = 25
+_WIDTH, _HEIGHT = 640, 480
+
+
+class Scene(NamedTuple):
+    simulations: Simulations
+    render: Callable[[], Array]
+    period: float  # Seconds of video for each step.
+
+
+def check(path: Path, task: Task) -> Any:
+    """imageio, if a video of `task` can be written to `path`."""
+    if path.suffix.lower() not in FORMATS:
+        raise SteepestError(f"A video's file name must end in .gif or .mp4; {path} does not.")
+    draws = isinstance(task, EnvironmentTask) and "rgb_array" in task.env.unwrapped.metadata.get("render_modes", ())
+    if not (draws or task.path == "mujoco"):
+        raise SteepestError(f'{task.label} cannot draw itself (it has no "rgb_array" render mode). Plot it instead.')
+    if path.suffix.lower() == ".mp4":
+        import_extra("imageio_ffmpeg", "Writing an MP4", "video")
+    return import_extra("imageio.v2", "Writing a video", "video")
+
+
+def write(policy: Any, task: Task, scenario: int, path: Path) -> None:
+    imageio, player = check(path, task), Player(policy, task)
+    stage = _environment_scene(task) if isinstance(task, EnvironmentTask) else _robot_scene(task)
+    with _offscreen(), stage as scene, tempfile.TemporaryDirectory() as folder:
+        stride = max(1, round(1 / (_FRAME_RATE * scene.period)))
+        seconds = stride * scene.period
+        draft = Path(folder, f"video{path.suffix.lower()}")
+        options = {"duration": 1000 * seconds, "loop": 0}
+        if draft.suffix == ".mp4":
+            options = {"fps": 1 / seconds, "macro_block_size": 2}
+        with imageio.get_writer(draft, **options) as writer:
+            for _ in itertools.islice(_instants(player, scene.simulations, scenario), 0, stride * MAX_FRAMES, stride):
+                writer.append_data(_frame(scene))
+        storage.write_atomically(path, draft.read_bytes())
+
+
+def _instants(player: Player, simulations: Simulations, scenario: int) -> Iterator[None]:
+    """Play one episode, pausing at its start and after each step."""
+    actor = player.actor
+    bound, memory = actor.bind(np, player.weights), actor.blank(np, 1)
+    observation = simulations.reset(np.arange(1), np.array([scenario], np.uint64))
+    yield
+    for _ in range(player.task.horizon):
+        _, action, memory = actor.act(np, bound, actor.inputs(np, observation, memory), memory, None)
+        if not np.isfinite(action).all():
+            return
+        observation, reward, terminated, truncated = simulations.step(action, None)
+        if not np.isfinite(np.append(observation, reward)).all():
+            return
+        yield
+        if terminated or truncated:
+            return
+
+
+def _frame(scene: Scene) -> Array:
+    try:
+        frame = scene.render()
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise missing_extra("Drawing this task", "video") from error
+    if not isinstance(frame, np.ndarray):
+        raise SteepestError('The environment drew no picture. Make it with render_mode="rgb_array".')
+    return frame
+
+
+@contextlib.contextmanager
+def _environment_scene(task: EnvironmentTask) -> Iterator[Scene]:
+    env = task.make() if task.make else task.env
+    core, mode = env.unwrapped, env.unwrapped.render_mode
+    core.render_mode = "rgb_array"
+    if hasattr(core, "mujoco_renderer"):
+        _require_opengl()
+    simulations = Environments([env], task.observations, task.actions, owned=task.make is not None)
+    try:
+        yield Scene(simulations, env.render, 1 / (env.metadata.get("render_fps") or _FRAME_RATE))
+    finally:
+        core.render_mode = mode
+        simulations.close()
+
+
+@contextlib.contextmanager
+def _robot_scene(task: Any) -> Iterator[Scene]:
+    """Seen by the model's first camera, or else by one that follows its first moving body."""
+    from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer
+
+    from steepest.tasks.mujoco_model import load_model, mujoco
+
+    _require_opengl()
+    simulations, model = task.simulations(1, threads=1), load_model(task.model)
+    model.vis.global_.offwidth, model.vis.global_.offheight = _WIDTH, _HEIGHT
+    data, camera = mujoco.MjData(model), 0 if model.ncam else -1
+    view = {"distance": 2.5 * model.stat.extent, "elevation": -15.0}
+    renderer = MujocoRenderer(model, data, view, _WIDTH, _HEIGHT, camera_id=camera)
+
+    def render() -> Any:
+        mujoco.mj_setState(model, data, simulations.state["physics"][0], mujoco.mjtState.mjSTATE_INTEGRATION)
+        mujoco.mj_forward(model, data)
+        renderer._get_viewer("rgb_array").cam.lookat[:] = data.subtree_com[model.jnt_bodyid[0]]
+        return renderer.render("rgb_array")
+
+    try:
+        yield Scene(simulations, render, task.dt)
+    finally:
+        renderer.close()
+
+
+def _lacks_display() -> bool:
+    return sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
+
+
+def _require_opengl() -> None:
+    if _lacks_display() and "MUJOCO_GL" not in os.environ:
+        raise SteepestError("With no display, MuJoCo draws with OSMesa or EGL. Install one, such as libosmesa6.")
+
+
+@contextlib.contextmanager
+def _offscreen() -> Iterator[None]:
+    """Choose an OpenGL that needs no display, unless there is one or the user has chosen."""
+    wanted = _lacks_display() and "MUJOCO_GL" not in os.environ
+    found = [name.lower() for name in ("OSMesa", "EGL") if wanted and ctypes.util.find_library(name)]
+    if found:
+        os.environ["MUJOCO_GL"] = found[0]
+    try:
+        yield
+    finally:
+        if found:
+            del os.environ["MUJOCO_GL"]

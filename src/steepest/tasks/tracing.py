@@ -1,0 +1,49 @@
+"""Whether a function may be compiled: JAX can trace it, and the trace is all that it does."""
+
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from steepest.errors import SteepestError
+from steepest.runtime import jax_scope
+
+
+def obstacle(function: Callable[..., Any], *arguments: Any) -> str | None:
+    """Why `function` cannot be compiled, or None if it can.
+
+    A number drawn from NumPy traces without complaint, but as a constant: every episode would get the same one.
+    """
+    import jax
+
+    def generators() -> bytes:
+        return pickle.dumps((np.random.get_state(legacy=False), random.getstate()))
+
+    before = generators()
+    try:
+        with jax_scope():
+            # A new lambda each time, or JAX would hand back the first trace.
+            first, second = (list(_constants(jax.make_jaxpr(lambda *a: function(*a))(*arguments))) for _ in range(2))
+    except SteepestError:
+        raise
+    except Exception as error:  # A real fault in the user's code is raised again, plainly, step by step.
+        return f"JAX cannot trace it ({type(error).__name__})"
+    if first != second or generators() != before:
+        return "it draws random numbers without its key, or keeps state outside its state"
+    return None
+
+
+def _constants(program: Any) -> Iterator[bytes]:
+    """The numbers built into a traced program, and into those that it calls."""
+    values = list(getattr(program, "consts", ()))
+    for equation in program.eqns:
+        values += [operand.val for operand in equation.invars if hasattr(operand, "val")]
+        for setting in equation.params.values():
+            for inner in setting if isinstance(setting, tuple) else (setting,):
+                if hasattr(inner, "eqns"):
+                    yield from _constants(inner)
+    for value in values:
+        if not str(getattr(value, "dtype", "")).startswith("key"):  # JAX's typed keys are not arrays of numbers.
+            yield np.asarray(value).tobytes()
