@@ -1,0 +1,57 @@
+"""A policy as a file that runs without Steepest: C99, ONNX or JSON."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any, NoReturn
+
+from steepest import storage
+from steepest.errors import SteepestError
+from steepest.policy.export import c99, gains, onnx_graph
+from steepest.policy.loading import NeedsController, load
+from steepest.policy.policy import Policy
+
+_WRITERS = {".c": c99.source, ".onnx": onnx_graph.serialised, ".json": gains.to_json}
+
+
+def export(policy: Policy | str | Path, out: str | Path) -> Path:
+    """Write a policy, or the one in a file or a run's folder, to `out`: a .c, .onnx or .json file.
+
+    C and ONNX take raw observations and give legal actions. JSON holds u = -Kx + b for a linear policy, or
+    a tuned Controller's parameters.
+    """
+    out = Path(out)
+    if out.suffix.lower() not in _WRITERS:
+        raise SteepestError(f"Cannot tell what to write to {out}: its name must end in .c, .onnx or .json.")
+    content = _WRITERS[out.suffix.lower()](exportable(policy))
+    _refuse_record(out)
+    with storage.writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+    storage.write_atomically(out, content)
+    return out
+
+
+def exportable(given: Any) -> Policy:
+    """The policy to export. A Controller's is loaded without its function, which export does not need."""
+    if isinstance(given, Policy):
+        return given
+    if not isinstance(given, str | Path):
+        raise SteepestError(f"Export takes a policy, such as run.policy, or its path; not a {type(given).__name__}.")
+    try:
+        return load(given)
+    except NeedsController:
+        return load(given, controller=_absent_law)
+
+
+def _absent_law(*_: Any) -> NoReturn:
+    raise SteepestError("This Controller was loaded without its function.")
+
+
+def _refuse_record(out: Path) -> None:
+    """A run's own record is JSON too, and nothing could bring it back."""
+    kind = None
+    if out.suffix.lower() == ".json":
+        with contextlib.suppress(OSError, ValueError, AttributeError, RecursionError):
+            kind = json.loads(out.read_bytes()).get("format")
+    if str(kind).startswith("steepest-"):
+        raise SteepestError(f"{out} is a {kind} record, which exporting would destroy. Choose another name.")

@@ -1,0 +1,88 @@
+"""The numbers that a person types into their own controller: u = -Kx + b, or a Controller's parameters."""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from steepest.errors import SteepestError
+from steepest.policy.export import interface
+from steepest.policy.export.constants import network_of
+from steepest.policy.network import Network
+from steepest.policy.policy import Policy
+from steepest.trees import Array
+
+_SHOWN = 400  # Any more numbers would scroll off the screen.
+
+
+def has_gains(policy: Policy) -> bool:
+    actor = policy.actor
+    return not isinstance(actor, Network) or not (actor.hidden or actor.actions.logits)
+
+
+def to_json(policy: Policy) -> str:
+    if not has_gains(policy):
+        raise SteepestError(
+            "JSON holds u = -Kx + b, which only a linear policy with continuous actions has. "
+            "Export this one to a .c or .onnx file."
+        )
+    content = _linear_law(policy) if isinstance(policy.actor, Network) else _parameters(policy)
+    try:
+        return json.dumps(content, indent=2, allow_nan=False) + "\n"
+    except ValueError as error:
+        raise SteepestError("This policy holds a number that is not finite, so it cannot be exported.") from error
+
+
+def describe(policy: Policy) -> list[str]:
+    """The same numbers as lines for a terminal."""
+    if not isinstance(policy.actor, Network):
+        return [f"{_printable(name)} = {value!s:.{_SHOWN}}" for name, value in _parameters(policy).items()]
+    law = _linear_law(policy)
+    limited = any(bound is not None for bound in law["low"] + law["high"])
+    title = "u = -Kx + b, in the task's units" + (", then clipped to [low, high]" if limited else "")
+    if np.size(law["K"]) > _SHOWN:
+        return [f"{title}. K is {len(law['u'])}x{len(law['x'])}: export to a .json file to read it."]
+    rows = [["", *map(_printable, law["u"])]]
+    rows += [[f"K: {_printable(name)}", *map(_digits, gains)] for name, *gains in zip(law["x"], *law["K"], strict=True)]
+    rows += [[name, *map(_digits, law[name])] for name in ("b", "low", "high")[: 3 if limited else 1]]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return [f"{title}:", *("  ".join(["", name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows)]
+
+
+def _parameters(policy: Policy) -> dict[str, Any]:
+    return {name: np.asarray(value).tolist() for name, value in policy.params.items()}
+
+
+def _linear_law(policy: Policy) -> dict[str, Any]:
+    network, (gain, offset) = network_of(policy), policy.gain()
+    observations, actions = interface.observation_names(policy), interface.action_names(policy)
+    earlier = [f"{name}(t-{lag})" for lag in range(1, network.history) for name in observations + actions]
+    law = {
+        "law": "u = clip(-K x + b, low, high)",
+        "K": (gain + 0.0).tolist(),  # Adding zero takes the sign off -0.0.
+        "b": (offset + 0.0).tolist(),
+        "low": _bounds(network.actions.low),
+        "high": _bounds(network.actions.high),
+        "x": observations + earlier,
+        "u": actions,
+        "dt": interface.control_period(policy),
+    }
+    if earlier:
+        law |= {"history": network.history, "resting_u": network.units[0][0].tolist()}
+    if (whole := interface.whole_valued(network.actions)).any():
+        law["rounded"] = whole.tolist()
+    return law
+
+
+def _bounds(values: Array) -> list[float | None]:
+    return [value if math.isfinite(value) else None for value in values.tolist()]
+
+
+def _digits(value: float | None) -> str:
+    """Nine digits, as b must cancel most of Kx where x has a large offset."""
+    return "none" if value is None else f"{value:.9g}"
+
+
+def _printable(name: str) -> str:
+    return name if str(name).isprintable() else ascii(name)

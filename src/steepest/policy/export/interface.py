@@ -1,0 +1,54 @@
+"""What a policy's inputs and outputs are called, and how often it acts."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from steepest.policy.policy import Policy
+from steepest.policy.spaces import Actions, Space, is_one_hot
+from steepest.trees import Array
+
+
+def observation_names(policy: Policy) -> list[str]:
+    """A name for each element of the flat observation, in which a discrete part is one-hot."""
+    names = []
+    for path, leaf in policy.actor.observations.space.leaves():
+        for index, name in enumerate(_element_names(path, leaf, "x")):
+            values = range(int(leaf.low[index]), int(leaf.high[index]) + 1) if is_one_hot(leaf) else None
+            names += [name] if values is None else [f"{name}={value}" for value in values]
+    return _preferring(policy.about.get("observation_names"), names)
+
+
+def action_names(policy: Policy) -> list[str]:
+    """A name for each element of the action, in the order of its space."""
+    names = [name for path, leaf in policy.actor.actions.space.leaves() for name in _element_names(path, leaf, "u")]
+    return _preferring(policy.about.get("action_names"), names)
+
+
+def action_order(actions: Actions) -> Array:
+    """For each element of the action, its place in the network's flat action, which has the Boxes first."""
+    is_choice = [leaf.kind != "Box" for leaf in actions.leaves for _ in range(leaf.elements)]
+    return np.argsort(np.argsort(is_choice, kind="stable"))
+
+
+def whole_valued(actions: Actions) -> Array:
+    """Which elements of the action are whole numbers."""
+    return np.array([not leaf.dtype.startswith("float") for leaf in actions.leaves for _ in range(leaf.elements)])
+
+
+def control_period(policy: Policy) -> float | None:
+    """In seconds. A file may hold anything here, so only a positive number passes."""
+    dt = policy.about.get("dt")
+    return float(dt) if isinstance(dt, numbers.Real) and 0 < float(dt) < math.inf else None
+
+
+def _element_names(path: str, leaf: Space, unnamed: str) -> list[str]:
+    if leaf.elements == 1:
+        return [path or unnamed]
+    return [f"{path or unnamed}[{index}]" for index in range(leaf.elements)]
+
+
+def _preferring(given: Any, default: list[str]) -> list[str]:
+    return list(map(str, given)) if isinstance(given, list | tuple) and len(given) == len(default) else default
