@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,11 +13,13 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from steepest import trees
 from steepest.errors import SteepestError
 from steepest.trees import Array
 
-VERSIONS = {"policy": 1, "checkpoint": 1, "run": 1, "comparison": 1}
+VERSIONS = {"policy": 1, "checkpoint": 1, "run": 1, "comparison": 1, "study": 1}
 MAX_FILE_BYTES = 8 * 2**30
+MAX_JSON_BYTES = 2**28
 
 
 @contextlib.contextmanager
@@ -29,16 +32,22 @@ def writing(path: Path) -> Iterator[None]:
 
 def write_atomically(path: Path, content: bytes | str) -> None:
     """Replace `path` in one step, so that a crash or a full disk leaves the old file intact."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.parent / f".{path.name}.partial"
     with writing(path):
         try:
-            with partial.open("wb") as file:
+            partial.unlink(missing_ok=True)  # In someone else's folder it could be a link to any file.
+            with partial.open("xb") as file:
                 file.write(content.encode() if isinstance(content, str) else content)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def finite_or_null(tree: trees.Tree) -> trees.Tree:
+    """Strict JSON has no infinity, so a number that is not finite becomes null."""
+    return trees.map_leaves(lambda _, x: None if isinstance(x, float) and not math.isfinite(x) else x, tree)
 
 
 def stamp(kind: str) -> dict[str, Any]:
@@ -57,7 +66,7 @@ def check_stamp(path: Path, header: Any, kind: str) -> None:
 
 
 def read_json(path: Path, kind: str) -> dict[str, Any]:
-    with _reading(path, kind):
+    with _reading(path, kind, MAX_JSON_BYTES):
         content: dict[str, Any] = json.loads(path.read_bytes())
     check_stamp(path, content, kind)
     return content
@@ -65,13 +74,13 @@ def read_json(path: Path, kind: str) -> dict[str, Any]:
 
 def write_arrays(path: Path, kind: str, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    stamped = stamp(kind) | dict(header)
+    stamped = json.loads(json.dumps(stamp(kind) | dict(header)))  # As it will be when read.
     stamped["checksum"] = _checksum(stamped, tensors)
     write_atomically(path, safetensors.numpy.save(tensors, {"steepest": json.dumps(stamped)}))
 
 
 def read_arrays(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Array]]:
-    with _reading(path, kind), safetensors.safe_open(path, "numpy") as file:
+    with _reading(path, kind, MAX_FILE_BYTES), safetensors.safe_open(path, "numpy") as file:
         header = json.loads((file.metadata() or {}).get("steepest", "null"))
         check_stamp(path, header, kind)
         arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
@@ -81,10 +90,25 @@ def read_arrays(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Array]
 
 
 @contextlib.contextmanager
-def _reading(path: Path, kind: str) -> Iterator[None]:
+def damage_named(path: Path) -> Iterator[None]:
+    """Around code that interprets what was read from `path`, and runs nothing of the user's."""
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise SteepestError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 30} GiB.")
+        yield
+    except SteepestError:
+        raise
+    except KeyError as error:
+        raise SteepestError(f"{path} is damaged: it lacks {error}.") from error
+    except (TypeError, ValueError, AttributeError, IndexError, OverflowError, RecursionError, StopIteration) as error:
+        raise SteepestError(f"{path} is damaged: {error}.") from error
+
+
+@contextlib.contextmanager
+def _reading(path: Path, kind: str, most: int) -> Iterator[None]:
+    try:
+        if path.stat().st_size > most:
+            raise SteepestError(f"{path} is larger than the limit of {most >> 20:,} MiB.")
+        if not path.is_file():
+            raise SteepestError(f"{path} is not a regular file.")
         yield
     except SteepestError:
         raise

@@ -1,8 +1,8 @@
 """Options that several commands share, and how results reach the user."""
 
 import contextlib
+import ctypes
 import json
-import math
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,6 @@ from typing import Annotated, Any
 
 import typer
 
-from steepest import trees
 from steepest.errors import SteepestError, whole_number
 
 TASK_HELP = "A Gymnasium id, file.py:name, a linear system's file, or a built-in task."
@@ -25,6 +24,7 @@ ControllerAgain = Annotated[
     str | None,
     typer.Option("--controller", metavar="FILE.py:NAME", help="The Controller, if the policy is one."),
 ]
+Cluster = Annotated[str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler whose workers simulate.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
 
 
@@ -66,11 +66,13 @@ def stdout_reserved() -> Iterator[None]:
         yield
     finally:
         sys.stdout.flush()
+        if os.name == "posix":
+            ctypes.CDLL(None).fflush(None)  # C would otherwise keep its output until exit.
         os.dup2(original, 1)
         os.close(original)
 
 
 def print_json(result: dict[str, Any]) -> None:
-    """Strict JSON has no infinity, so a number that is not finite becomes null."""
-    finite = trees.map_leaves(lambda _, x: None if isinstance(x, float) and not math.isfinite(x) else x, result)
-    print(json.dumps(finite))
+    from steepest.storage import finite_or_null
+
+    print(json.dumps(finite_or_null(result)))

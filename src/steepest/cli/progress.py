@@ -31,7 +31,7 @@ class Display:
 
             columns = (BarColumn(12), TextColumn("{task.description}", markup=False))
             self._bar = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=5)
-            self._bar.add_task("compiling", total=budget)
+            self._bar.add_task("starting", total=budget)
             self._bar.start()
 
     def update(self, row: Mapping[str, Any]) -> None:
@@ -48,7 +48,7 @@ class Display:
         parts = [row["method"], f"{row['steps']:,} steps"]
         if (value := row.get("validation", row.get("return"))) is not None:
             parts.append(f"return {value:.5g}")
-        if row["seconds"] > first["seconds"]:
+        if row["seconds"] > first["seconds"] and row["steps"] > first["steps"]:
             speed = (row["steps"] - first["steps"]) / (row["seconds"] - first["seconds"])
             parts += [f"{speed:,.0f} steps/s", f"≤ {(self._budget - row['steps']) / speed:,.0f} s left"]
         return "  ".join(parts)

@@ -1,5 +1,7 @@
 """`steepest train` and `steepest resume`."""
 
+import contextlib
+import functools
 import itertools
 import re
 import shlex
@@ -38,27 +40,34 @@ def train(
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting of the method.")
     ] = None,
     env_args: options.EnvArgs = None,
+    cluster: options.Cluster = None,
     as_json: options.Json = False,
 ) -> None:
     """Train a policy on a task."""
     from steepest.methods.catalogue import settings_for
     from steepest.training import api
+    from steepest.training.folder import FolderTaken
 
     controller = policy if policy and ".py:" in policy else None
     with options.stdout_reserved(), Display() as display:
-        run = api.train(
+        train_into = functools.partial(
+            api.train,
             task,
             settings_for(method, options.parse_pairs("--set", settings)),
-            options.named(controller) or policy,
+            options.named(controller) if controller else policy,
             options.parse_steps(steps),
             target,
             seed,
             workers,
-            out or unused_folder(task),
             env_args=options.parse_pairs("--env-arg", env_args),
             callback=display.update,
             on_start=display.start,
+            cluster=cluster,
         )
+        run = train_into(out) if out else None
+        while run is None:
+            with contextlib.suppress(FolderTaken):  # Runs that start together choose the same name.
+                run = train_into(unused_folder(task))
     _conclude(run, as_json, task, controller, env_args)
 
 
@@ -69,6 +78,7 @@ def resume(
     workers: options.Workers = None,
     env_args: options.EnvArgs = None,
     controller: options.ControllerAgain = None,
+    cluster: options.Cluster = None,
     as_json: options.Json = False,
 ) -> None:
     """Go on with a run from its last checkpoint. --steps is the new total."""
@@ -84,6 +94,7 @@ def resume(
             controller=options.named(controller),
             callback=display.update,
             on_start=display.start,
+            cluster=cluster,
         )
     _conclude(run, as_json, task, controller, env_args)
 
@@ -111,7 +122,7 @@ def _describe(run: "Run") -> list[str]:
         f"Return {run.score:.6g} (sd {run.returns.std(ddof=1):.3g}) on {len(run.returns)} fresh episodes{failures}.",
         *(f"{name.replace('_', ' ').capitalize()}: {_plain(value)}" for name, value in run.facts.items()),
         *run.notes,
-        f"The best policy, {run.policy.actor} from {run.chosen}, is in {run.out}.",
+        f"The best policy, {run.policy.actor} from {run.chosen}, is in {run.out}, beside report.html.",
     ]
 
 

@@ -10,6 +10,7 @@ from steepest.errors import SteepestError
 from steepest.policy.controller import Controller, ControllerActor, Law, memory_from_json
 from steepest.policy.network import Network, Weights
 from steepest.policy.policy import FILE_NAME, Policy
+from steepest.policy.shapes import MLP, Linear
 from steepest.policy.spaces import Actions, Observations, Space
 
 
@@ -19,7 +20,7 @@ def load(path: str | Path, controller: Controller | Law | None = None) -> Policy
     if path.is_dir():
         path /= FILE_NAME
     header, arrays = storage.read_arrays(path, "policy")
-    try:
+    with storage.damage_named(path):
         weights = Weights(**arrays)
         observations = Observations(Space.from_json(header["observations"]))
         actions = Actions(Space.from_json(header["actions"]))
@@ -30,22 +31,25 @@ def load(path: str | Path, controller: Controller | Law | None = None) -> Policy
         else:
             if controller is not None:
                 raise SteepestError(f"{path} holds a network, which takes no `controller`.")
-            stored = header["network"]
-            scale = stored["action_scale"] and tuple(stored["action_scale"])
-            hidden = tuple(stored["hidden"])
-            actor = Network(observations, actions, hidden, stored["history"], stored["bias"], scale)
+            actor = _network(header["network"], observations, actions)
             expected = [(actor.size,), (actor.input_size,), (actor.input_size,), (actions.outputs,)]
         if [array.shape for array in weights] != expected:
             raise ValueError("its arrays do not fit its description")
+        if not all(array.dtype.kind == "f" and np.isfinite(array).all() for array in weights):
+            raise ValueError("its weights are not all finite numbers")
         return Policy(actor, weights, header["about"])
-    except SteepestError:
-        raise
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise SteepestError(f"{path} is damaged: {error}.") from error
 
 
 class NeedsController(SteepestError):
     """The file holds a Controller's parameters, and its function was not given."""
+
+
+def _network(stored: dict[str, Any], observations: Observations, actions: Actions) -> Network:
+    shape = MLP(stored["hidden"], stored["history"]) if stored["hidden"] else Linear(stored["history"])
+    scale = None if stored["action_scale"] is None else tuple(map(float, stored["action_scale"]))
+    if len(actions.low) != actions.continuous or (scale and len(scale) != actions.continuous):
+        raise ValueError("its actions' bounds and scale do not fit their space")
+    return Network(observations, actions, shape.hidden, shape.history, bool(stored["bias"]), scale)
 
 
 def _controller(path: Path, stored: dict[str, Any], given: Controller | Law | None) -> Controller:

@@ -21,6 +21,7 @@ INPUT_LIMIT = 10.0
 """An MLP's normalised inputs are clipped to this many standard deviations."""
 
 MAX_PARAMETERS = 50_000_000
+_LEAST, _MOST = np.array(-INPUT_LIMIT, np.float32), np.array(INPUT_LIMIT, np.float32)  # NumPy takes arrays soonest.
 
 
 class Weights(NamedTuple):
@@ -87,10 +88,8 @@ class Network:
         offset, scale = actions.units()
         parts = (offset, self.action_scale or scale, actions.low, actions.high)
         for_indices = (0, 1, 0, np.inf)
-        offset, scale, low, high = (
-            np.append(part, [rest] * len(actions.logits)).astype(actions.dtype)[None]
-            for part, rest in zip(parts, for_indices, strict=True)
-        )
+        rows = [np.append(part, [rest] * len(actions.logits)) for part, rest in zip(parts, for_indices, strict=True)]
+        offset, scale, low, high = np.array(rows, actions.dtype)[:, None]
         return offset, scale, low, high
 
     def __str__(self) -> str:
@@ -119,17 +118,22 @@ class Network:
 
     def normalise(self, xp: Namespace, inputs: Array, centre: Array, gain: Array) -> Array:
         x = ((inputs - centre) * gain).astype(xp.float32)
-        return xp.minimum(xp.maximum(x, -INPUT_LIMIT), INPUT_LIMIT) if self.hidden else x
+        return xp.minimum(xp.maximum(x, _LEAST), _MOST) if self.hidden else x
 
     def forward(self, xp: Namespace, layers: list[tuple[Array, Array | None]], x: Array) -> Array:
         for depth, (matrix, bias) in enumerate(layers):
-            x = (xp.tanh(x) if depth else x) @ matrix
+            x = xp.tanh(x) if depth else x
+            x = x.dot(matrix) if x.ndim == 1 else x @ matrix  # For one vector, NumPy's `dot` starts sooner.
             if bias is not None:
                 x = x + bias
         return x
 
+    @functools.cached_property
+    def _vector_units(self) -> tuple[Array, ...]:
+        return tuple(row[0] for row in self.units)
+
     def legal(self, xp: Namespace, sample: Array) -> Array:
-        offset, scale, low, high = self.units
+        offset, scale, low, high = self._vector_units if sample.ndim == 1 else self.units
         return xp.minimum(xp.maximum(offset + scale * sample, low), high)
 
     def bind(self, xp: Namespace, weights: Weights) -> Bound:

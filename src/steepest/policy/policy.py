@@ -27,14 +27,24 @@ class Policy:
         self, actor: Network | ControllerActor, weights: Weights, about: Mapping[str, Any] | None = None
     ) -> None:
         self.actor, self.weights, self.about = actor, weights, dict(about or {})
-        self._bound = actor.bind(np, weights)
+        self._bound: Any = actor.bind(np, weights)
+        self._layers = None
+        if isinstance(actor, Network) and actor.history == 1:
+            self._layers = [(matrix, None if bias is None else bias[0]) for matrix, bias in self._bound.layers]
         self.reset()
 
     def __repr__(self) -> str:
         return f"Policy({self.actor}: {self.actor.observations.space} -> {self.actor.actions.space})"
 
     def __call__(self, observation: Any) -> Any:
-        return self._act(observation, None)
+        if self._layers is None:
+            return self._act(observation, None)
+        # Without memory there is no need for rows, and vectors take fewer and quicker operations.
+        network: Any = self.actor
+        actions, weights = network.actions, self.weights
+        x = network.normalise(np, network.observations.flatten(np, observation), weights.centre, weights.gain)
+        sample = distributions.mode(np, actions, network.forward(np, self._layers, x))
+        return actions.decode(np, network.legal(np, sample))
 
     def sample(self, observation: Any, rng: np.random.Generator) -> Any:
         """An action with the exploration noise of training, where calling the policy gives the mode."""

@@ -8,10 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from steepest.errors import SteepestError
+from steepest.errors import SteepestError, whole_number
 from steepest.trees import Array, Namespace
 
 MAX_SIZE = 1_000_000
+_DTYPES = {np.dtype(code).name for code in "?bhiqBHIQefdg"}
 _UNBOUNDED = 1e9  # Environments write "no limit" as 1e10 or the largest float as often as infinity.
 
 
@@ -81,7 +82,25 @@ class Space:
     def from_json(cls, data: Mapping[str, Any]) -> Self:
         low, high = (tuple(map(float, data[bound])) for bound in ("low", "high"))
         children = tuple(map(cls.from_json, data["children"]))
-        return cls(data["kind"], tuple(data["shape"]), data["dtype"], low, high, tuple(data["keys"]), children)
+        shape = tuple(whole_number("A space's length", length, least=0, most=MAX_SIZE) for length in data["shape"])
+        space = cls(data["kind"], shape, data["dtype"], low, high, tuple(data["keys"]), children)
+        if not space._is_well_formed():
+            raise ValueError("it describes a space that cannot exist")
+        return space
+
+    def _is_well_formed(self) -> bool:
+        if self.kind in ("Dict", "Tuple"):
+            named = len(set(self.keys)) == len(self.keys) == len(self.children) * (self.kind == "Dict")
+            return named and all(isinstance(key, str) for key in self.keys)
+        counts = (0, self.elements) if self.kind == "Box" else (self.elements,)
+        return (
+            self.kind in ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
+            and self.dtype in _DTYPES
+            and not (self.children or self.keys)
+            and self.elements <= MAX_SIZE
+            and len(self.low) == len(self.high) in counts
+            and all(map(float.__le__, self.low, self.high))
+        )
 
     def __str__(self) -> str:
         if self.kind == "Dict":
@@ -240,8 +259,19 @@ class Actions:
         offset = np.where(self.bounded, (inner_low + inner_high) / 2, np.clip(0, low + 1, high - 1))
         return offset, np.where(self.bounded, (inner_high - inner_low) / 2, 1)
 
+    @functools.cached_property
+    def _plain(self) -> Any:
+        """The dtype, if an action is the flat vector as it stands."""
+        space = self.space
+        is_vector = space.kind == "Box" and len(space.shape) == 1 and space.dtype.startswith("float")
+        return np.dtype(space.dtype) if is_vector else None
+
     def decode(self, xp: Namespace, flat: Array) -> Any:
         """The action as the task takes it, sharing no memory with `flat`."""
+        if self._plain is not None:
+            return flat.astype(self._plain)
+        if xp is np and self.space.kind == "Discrete":
+            return np.dtype(self.space.dtype).type(int(flat[0]) + int(self.space.low[0]))
         parts, at = [], {True: 0, False: self.continuous}
         for leaf in self.leaves:
             is_box = leaf.kind == "Box"

@@ -66,11 +66,3 @@ class Rollouts(abc.ABC):
 
     def __exit__(self, *error: Any) -> None:
         self.close()
-
-
-def describe_fault(task: Task, seed: int, step: int, column: int, cause: str | None = None) -> str:
-    """`column` counts through the flat observation, and then to the reward."""
-    names = task.observation_names
-    field = f"observation[{names[column] if column < len(names) else column}]"
-    what = cause or f"{'reward' if column == task.observations.size else field} is not finite"
-    return f"episode with seed {seed}, step {step}: {what}"

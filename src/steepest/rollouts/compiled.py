@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from steepest import trees
-from steepest.batch import OVERFLOW, Batch, Episodes
+from steepest.batch import Batch, Episodes
 from steepest.policy.network import Actor, Weights
-from steepest.rollouts.base import Rollouts, describe_fault
+from steepest.rollouts.base import Rollouts
+from steepest.rollouts.faults import describe_fault, first_fault, is_finite
 from steepest.rollouts.pieces import episode_moments, pad
 from steepest.runtime import jax_scope
 from steepest.tasks.plant import Episode, Plant
@@ -79,7 +80,7 @@ class CompiledRollouts(Rollouts):
 
     def restore(self, actor: Actor, slots: list[Mapping[str, Array]]) -> bool:
         self.start(actor, np.zeros(len(slots), np.uint64), np.zeros(len(slots), int))
-        structure = jax.tree.structure(self.slots)
+        structure: Any = jax.tree.structure(self.slots)
         leaves = [np.array([slot[str(index)] for slot in slots]) for index in range(structure.num_leaves)]
         self.slots = jax.tree.unflatten(structure, leaves)
         return True
@@ -96,19 +97,20 @@ _begin = jax.jit(_fresh, static_argnums=(0, 1))
 
 
 def _step(plant: Plant, actor: Actor, bound: Any, slots: Slots, noise: Array | None) -> tuple[Slots, Batch, Faults]:
-    sample, action, memory = actor.act(jnp, bound, slots.inputs, slots.memory, noise)
+    sound = is_finite(jnp, slots.inputs)  # Only an episode's first inputs can fail this.
+    seen = jnp.where(sound, slots.inputs, 0.0)
+    sample, action, memory = actor.act(jnp, bound, seen, slots.memory, noise)
     episode, reward, terminated = jax.vmap(functools.partial(plant.advance, jnp))(slots.episode, action)
     observation = jax.vmap(functools.partial(plant.see, jnp))(episode)
-    bad = ~(jnp.abs(jnp.column_stack([observation, reward])) < OVERFLOW)
-    column = jnp.where(bad, jnp.arange(bad.shape[1])[None], bad.shape[1]).min(1)
-    faulty = column < bad.shape[1]
-    observation = jnp.where(faulty[:, None], slots.inputs[:, : observation.shape[1]], observation)
+    column = first_fault(jnp, slots.inputs, action, observation, reward)
+    faulty = column >= 0
+    observation = jnp.where(faulty[:, None], seen[:, : observation.shape[1]], observation)
     inputs, age = actor.inputs(jnp, observation, memory), slots.age + 1
     terminated |= faulty
     failed = terminated if plant.termination == "failure" else faulty
     outcome = (jnp.where(faulty, 0.0, reward), terminated, age >= plant.horizon, failed)
-    row = Batch(slots.inputs, sample, *outcome, inputs, slots.age, jnp.ones_like(faulty))
-    return Slots(episode, inputs, memory, age), row, Faults(jnp.where(faulty, column, -1), episode.seed, age)
+    row = Batch(seen, sample, *outcome, inputs, slots.age, sound.all(1))
+    return Slots(episode, inputs, memory, age), row, Faults(column, episode.seed, episode.time)
 
 
 def _where(chosen: Array, new: trees.Tree, old: trees.Tree) -> trees.Tree:
@@ -125,11 +127,12 @@ def collect(
 ) -> tuple[Slots, Batch, Faults]:
     bound = actor.bind(jnp, weights)
 
-    def step(slots: Slots, draws: tuple[Array, Array]) -> tuple[Slots, tuple[Batch, Faults]]:
+    def step(slots: Slots, draws: tuple[Array, Array]) -> tuple[Slots, Any]:
         slots, row, faults = _step(plant, actor, bound, slots, draws[0])
         return _where(row.terminated | row.truncated, _fresh(plant, actor, draws[1]), slots), (row, faults)
 
-    slots, (batch, faults) = jax.lax.scan(step, slots, (noise * weights.spread[None, None], seeds))
+    scanned: Any = jax.lax.scan(step, slots, (noise * weights.spread[None, None], seeds))
+    slots, (batch, faults) = scanned
     return slots, batch, faults
 
 

@@ -1,68 +1,69 @@
 """Rollouts that act in NumPy: MuJoCo on its threads, linear systems, and environments in this process."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from steepest import trees
-from steepest.batch import OVERFLOW, Batch, Episodes
+from steepest.batch import Batch, Episodes
 from steepest.policy.network import Actor, Weights
-from steepest.rollouts.base import Rollouts, describe_fault
-from steepest.rollouts.pieces import episode_moments, join_episodes, select
-from steepest.tasks.base import Simulations, Step, Task
+from steepest.rollouts.base import Rollouts
+from steepest.rollouts.pieces import join_episodes, select
+from steepest.rollouts.stepping import Stepper
+from steepest.rollouts.whole_episodes import play_round
+from steepest.tasks.base import Simulations, Task
 from steepest.trees import Array
 
 _MAX_POOLS = 8
 
 
+class _Slots(NamedTuple):
+    inputs: Array
+    memory: Array
+    seed: Array
+    age: Array
+    head_start: Array  # The age at which the episode began.
+
+
 class HostRollouts(Rollouts):
+    _slots: _Slots
+
     def __init__(self, task: Task, threads: int, max_slots: int | None = None) -> None:
         self.task, self.path = task, task.path
         self._threads, self._max_slots = threads, max_slots or task.max_slots
         self._pools: dict[Hashable, Simulations] = {}
         self._open: Simulations | None = None
-        self._slots: dict[str, Array] = {}
         self._lent: list[Mapping[str, Array]] | None = None
 
     def start(self, actor: Actor, seeds: Array, ages: Array) -> None:
-        observation = self._open_slots(len(seeds)).reset(np.arange(len(seeds)), seeds)
-        memory = actor.blank(np, len(seeds))
-        inputs = actor.inputs(np, observation, memory)
-        self._slots = {"inputs": inputs, "memory": memory, "age": ages.copy(), "seed": seeds.copy()}
+        count = len(seeds)
+        inputs, memory = Stepper(self.task, self._open_slots(count), actor, count).reset(np.arange(count), seeds)
+        self._slots = _Slots(inputs, memory, seeds.copy(), ages.copy(), ages.copy())
 
     def collect(self, actor: Actor, weights: Weights, noise: Array, seeds: Array) -> tuple[Batch, list[str]]:
         if self._lent and not self.restore(actor, self._lent):
-            self.start(actor, self._slots["seed"], np.zeros_like(self._slots["age"]))
+            self.start(actor, self._slots.seed, np.zeros_like(self._slots.age))
         assert self._open is not None
-        simulations, task, slots = self._open, self.task, self._slots
-        inputs, memory, age = slots["inputs"], slots["memory"], slots["age"]
-        bound, noise, rows = actor.bind(np, weights), noise * weights.spread, []
-        faults: list[str] = []
-        never = np.zeros(len(age), bool)
-        for t in range(len(seeds)):
-            sample, action, memory = actor.act(np, bound, inputs, memory, noise[t])
-            step, faulty = simulations.step(action, None), never
-            if _is_suspect(step):
-                step, faulty = self._mend(simulations, step, inputs, ~never, slots["seed"], age, faults)
-            following = actor.inputs(np, step.observation, memory)
-            older = age + 1
-            truncated = older >= task.horizon
+        inputs, memory, seed, age, head_start = self._slots
+        stepper, horizon = Stepper(self.task, self._open, actor, len(age)), self.task.horizon
+        inputs, bound, rows = stepper.admit(inputs), actor.bind(np, weights), []
+        for t, kick in enumerate(noise * weights.spread):
+            sample, memory, step, faulty = stepper.step(bound, inputs, memory, kick, seed, age - head_start)
+            following, older = actor.inputs(np, step.observation, memory), age + 1
+            truncated = older >= horizon
             if step.truncated is not None:
                 truncated |= step.truncated
             rows.append((inputs, sample, step.reward, step.terminated, truncated, faulty, following, age))
             inputs, age = following, older
             (ended,) = (step.terminated | truncated).nonzero()
             if len(ended):
-                inputs, age = inputs.copy(), age.copy()
-                memory[ended], age[ended], slots["seed"][ended] = (
-                    actor.blank(np, len(ended)),
-                    0,
-                    seeds[t, ended],
-                )
-                inputs[ended] = actor.inputs(np, simulations.reset(ended, seeds[t, ended]), memory[ended])
-        slots.update(inputs=inputs, memory=memory, age=age)
-        return self._batch(Batch._make([*map(np.array, zip(*rows, strict=True)), np.ones(seeds.shape, bool)])), faults
+                inputs = inputs.copy()
+                seed[ended], age[ended], head_start[ended] = seeds[t, ended], 0, 0
+                inputs[ended], memory[ended] = stepper.reset(ended, seed[ended])
+        self._slots = _Slots(inputs, memory, seed, age, head_start)
+        batch = Batch._make([*map(np.array, zip(*rows, strict=True)), np.ones(seeds.shape, bool)])
+        return stepper.finish(batch), stepper.faults
 
     def play(
         self,
@@ -83,73 +84,9 @@ class HostRollouts(Rollouts):
             chosen = np.arange(first, min(first + count, len(seeds)))
             own_weights, own_noise = select(weights, noise, chosen)
             options = (limit or self.task.horizon, own_noise, record, measure)
-            rounds.append(self._play_round(simulations, count, actor, own_weights, seeds[chosen], *options))
+            stepper = Stepper(self.task, simulations, actor, count)
+            rounds.append(play_round(self.task, stepper, actor, own_weights, seeds[chosen], *options))
         return join_episodes(rounds)
-
-    def _play_round(
-        self,
-        simulations: Simulations,
-        capacity: int,
-        actor: Actor,
-        weights: Weights,
-        seeds: Array,
-        limit: int,
-        noise: Array | None,
-        record: bool,
-        measure: bool,
-    ) -> Episodes:
-        """Each array here has a row for each episode still running, so that finished ones cost nothing."""
-        task, count = self.task, len(seeds)
-        live = np.arange(count)
-        running = np.arange(capacity) < count
-        bound, memory = actor.bind(np, weights), actor.blank(np, count)
-        first = inputs = actor.inputs(np, simulations.reset(live, seeds), memory)
-        actions = np.zeros((capacity, actor.actions.size), actor.actions.dtype)
-        lengths, failed, faulted = np.full(count, limit), np.zeros(count, bool), np.zeros(count, bool)
-        # Sums are taken from each episode's first inputs, which keeps a large offset out of the variance.
-        totals = [np.zeros(count), *np.zeros((2, *first.shape))][: 3 if measure else 1]
-        sums, origin, rows = [total.copy() for total in totals], first, []
-        faults: list[str] = []
-        for t in range(limit):
-            everyone = len(live) == capacity
-            kick = None if noise is None else noise[t, live] * weights.spread
-            sample, action, memory = actor.act(np, bound, inputs, memory, kick)
-            if everyone:
-                step = simulations.step(action, None)
-            else:
-                actions[live] = action
-                stepped = simulations.step(actions.copy(), running)
-                step = Step._make(None if field is None else field[live] for field in stepped)
-            if _is_suspect(step):
-                step, faulted[live] = self._mend(simulations, step, inputs, running, seeds[live], t, faults)
-            sums[0] += step.reward
-            if measure:
-                moved = inputs - origin
-                sums[1] += moved
-                sums[2] += moved * moved
-            following = actor.inputs(np, step.observation, memory)
-            ended = step.terminated if step.truncated is None else step.terminated | step.truncated
-            if record:
-                truncated = (t + 1 == limit) | (False if step.truncated is None else step.truncated)
-                fields = (inputs, sample, step.reward, step.terminated, truncated, faulted[live], following)
-                rows.append((live, (*fields, t, True)))
-            inputs = following
-            if np.count_nonzero(ended):
-                done, going = live[ended], ~ended
-                lengths[done], running[done] = t + 1, False
-                failed[done] = step.terminated[ended] & (task.termination == "failure")
-                for total, partial in zip(totals, sums, strict=True):
-                    total[done] = partial[ended]
-                live, inputs, memory, origin, *sums = (a[going] for a in (live, inputs, memory, origin, *sums))
-                if not len(live):
-                    break
-                bound = actor.bind(np, select(weights, None, live)[0])
-        for total, partial in zip(totals, sums, strict=True):
-            total[live] = partial
-        moments = episode_moments(np, lengths, faulted, first, *totals[1:]) if measure else None
-        trajectories = self._batch(_scatter(rows, count)) if record else None
-        cut = running[:count] & (limit < task.horizon)
-        return Episodes(totals[0], lengths, failed | faulted, cut, moments, trajectories, tuple(faults))
 
     def snapshot(self) -> list[Mapping[str, Array]]:
         simulations = self._open
@@ -157,13 +94,13 @@ class HostRollouts(Rollouts):
             return self._lent or []
         return [
             trees.flatten({"simulation": simulations.snapshot(slot)})
-            | {name: rows[slot].copy() for name, rows in self._slots.items()}
-            for slot in range(len(self._slots["age"]))
+            | {name: rows[slot].copy() for name, rows in self._slots._asdict().items()}
+            for slot in range(len(self._slots.age))
         ]
 
     def restore(self, actor: Actor, slots: list[Mapping[str, Array]]) -> bool:
         simulations = self._open_slots(len(slots))
-        self._slots = {name: np.array([slot[name] for slot in slots]) for name in ("inputs", "memory", "age", "seed")}
+        self._slots = _Slots._make(np.array([slot[name] for slot in slots]) for name in _Slots._fields)
         self.overhead_steps += sum(len(slot.get("simulation.actions", ())) for slot in slots)
         return all(simulations.restore(i, trees.branch(slot, "simulation")) for i, slot in enumerate(slots))
 
@@ -188,40 +125,3 @@ class HostRollouts(Rollouts):
             self._pools[key] = self.task.simulations(count, self._threads)
         self._pools[key] = self._pools.pop(key)  # Most recently used last.
         return self._pools[key]
-
-    def _batch(self, batch: Batch) -> Batch:
-        return batch._replace(failed=batch.terminated) if self.task.termination == "failure" else batch
-
-    def _mend(
-        self,
-        simulations: Simulations,
-        step: Step,
-        inputs: Array,
-        running: Array,
-        seeds: Array,
-        ages: Any,
-        faults: list[str],
-    ) -> tuple[Step, Array]:
-        """End each episode that gave a non-finite number, and keep that number out of the results."""
-        bad = ~(np.abs(np.column_stack([step.observation, step.reward])) < OVERFLOW)
-        faulty = bad.any(axis=1)
-        for row in np.flatnonzero(faulty):
-            cause = simulations.fault(np.flatnonzero(running)[row])
-            at = np.broadcast_to(ages, len(bad))[row] + 1
-            faults.append(describe_fault(self.task, seeds[row], at, bad[row].argmax(), cause))
-        step.observation[faulty], step.reward[faulty] = inputs[faulty, : step.observation.shape[1]], 0.0
-        return step._replace(terminated=step.terminated | faulty), faulty
-
-
-def _is_suspect(step: Step) -> bool:
-    """A cheap test, made at every step, that no faulty step passes."""
-    return not np.vdot(step.observation, step.observation) + np.vdot(step.reward, step.reward) < OVERFLOW**2
-
-
-def _scatter(rows: list[tuple[Array, tuple[Any, ...]]], count: int) -> Batch:
-    """The live episodes' fields at each step, as `[T, N]` arrays padded with zeros."""
-    fields = [np.zeros((len(rows), count, *np.shape(one)[1:]), np.asarray(one).dtype) for one in rows[0][1]]
-    for t, (live, values) in enumerate(rows):
-        for field, value in zip(fields, values, strict=True):
-            field[t, live] = value
-    return Batch._make(fields)

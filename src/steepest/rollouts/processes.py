@@ -1,11 +1,13 @@
 """Whole rollouts inside worker processes. Slot s always lives in worker s mod W."""
 
 import concurrent.futures
+import contextlib
 import os
 import signal
 import threading
 import time
-from collections.abc import Hashable, Mapping, Sequence
+import traceback
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -37,10 +39,11 @@ class ProcessRollouts(Rollouts):
         self._executors = [worker_pool(1) for _ in range(workers)]
         self._open: list[Array] = []
         pickled = cloudpickle.dumps(task)
-        self._pending = [
-            executor.submit(_load, pickled, len(slots))
-            for executor, slots in zip(self._executors, self._deal(task.max_slots), strict=True)
-        ]
+        with _ctrl_c_ignored():
+            self._pending = [
+                executor.submit(_load, pickled, len(slots))
+                for executor, slots in zip(self._executors, self._deal(task.max_slots), strict=True)
+            ]
 
     def start(self, actor: Actor, seeds: Array, ages: Array) -> None:
         self._open = self._deal(len(seeds))
@@ -63,7 +66,8 @@ class ProcessRollouts(Rollouts):
     ) -> Episodes:
         hands = self._deal(len(seeds), wrap=self.task.max_slots)
         pieces = [select(weights, noise, hand) for hand in hands]
-        jobs = [(actor, own, seeds[hand], (purpose, len(seeds))) for (own, _), hand in zip(pieces, hands, strict=True)]
+        pool = (purpose, min(len(seeds), self.task.max_slots))  # The same environments as one process would use.
+        jobs = [(actor, own, seeds[hand], pool) for (own, _), hand in zip(pieces, hands, strict=True)]
         results = self._call("play", jobs, [options | {"noise": own} for _, own in pieces])
         return join_episodes(results, _undeal(hands))
 
@@ -78,7 +82,8 @@ class ProcessRollouts(Rollouts):
 
     def close(self) -> None:
         if not self._pending:  # Idle workers can close their environments first.
-            concurrent.futures.wait([e.submit(_run, "close", (), {}) for e in self._executors], timeout=5)
+            with contextlib.suppress(loky.BrokenProcessPool):
+                concurrent.futures.wait([e.submit(_run, "close", (), {}) for e in self._executors], timeout=5)
         for executor in self._executors:
             executor.shutdown(kill_workers=True)
 
@@ -109,6 +114,20 @@ def worker_pool(count: int, environment: Mapping[str, str] | None = None) -> Any
     return loky.ProcessPoolExecutor(count, initializer=_serve, initargs=(os.getpid(),), env=env)
 
 
+@contextlib.contextmanager
+def _ctrl_c_ignored() -> Iterator[None]:
+    """Processes started meanwhile inherit this, which covers the time before they reach `_serve`."""
+    handler = signal.getsignal(signal.SIGINT)
+    if handler is None or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
 def _undeal(hands: Sequence[Array]) -> Array:
     return np.argsort(np.concatenate(hands))
 
@@ -136,3 +155,9 @@ def _run(name: str, arguments: tuple[Any, ...], options: Mapping[str, Any]) -> A
         return getattr(_local[0], name)(*arguments, **options)
     except SystemExit as error:
         raise WorkerExited(f"The environment ended its worker process; exit code {error.code}.") from error
+    except Exception as error:
+        try:
+            cloudpickle.loads(cloudpickle.dumps(error))
+        except Exception:  # It would break the pool on its way to the parent, and its traceback would be lost.
+            raise RuntimeError(traceback.format_exception_only(error)[0].strip()) from error
+        raise

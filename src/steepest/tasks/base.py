@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import gymnasium
+import numpy as np
 
+from steepest import trees
 from steepest.errors import SteepestError, unknown
 from steepest.policy.network import Actor
 from steepest.policy.policy import Policy
@@ -129,7 +131,7 @@ class Task(abc.ABC):
         return {
             "label": self.label,
             "name": self.origin.name,
-            "args": dict(self.origin.args),
+            "args": trees.map_leaves(lambda _, value: _storable(value), dict(self.origin.args)),
             "source": self.origin.source,
             "fingerprint": self.fingerprint(),
         }
@@ -157,6 +159,11 @@ def checked_termination(termination: Termination) -> Termination:
     if termination not in ("failure", "goal", "neutral"):
         raise unknown("termination", str(termination), ("failure", "goal", "neutral"))
     return termination
+
+
+def _storable(value: Any) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if isinstance(value, str | int | float) else f"<{type(value).__name__} object>"
 
 
 def _check_size(role: str, size: int) -> None:

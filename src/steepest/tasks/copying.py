@@ -15,8 +15,9 @@ def copier(env: gymnasium.Env[Any, Any]) -> Callable[[], gymnasium.Env[Any, Any]
     """A function that makes copies of `env` as it is now, or None if it cannot be copied."""
     buffer = io.BytesIO()
     try:
-        _Pickler(buffer).dump(env)
-        make = functools.partial(pickle.loads, buffer.getvalue())
+        pickler = _Pickler(buffer)
+        pickler.dump(env)
+        make = functools.partial(_unpickle, buffer.getvalue(), pickler.classes)
         make()
     except Exception:  # Sockets, locks and foreign handles each refuse in their own way.
         return None
@@ -32,14 +33,32 @@ def can_pickle(value: Any) -> bool:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """EzPickle rebuilds an object from its constructor's arguments, and so loses every later change."""
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.classes: dict[int, type] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        """Classes stay outside: unpickling one from a script would overwrite the original's attributes."""
+        if not isinstance(value, type):
+            return None
+        self.classes[id(value)] = value
+        return id(value)
 
     def reducer_override(self, value: Any) -> Any:
+        """EzPickle rebuilds an object from its constructor's arguments, and so loses every later change."""
         if not isinstance(value, EzPickle):
             return super().reducer_override(value)
         attributes = {name: part for name, part in vars(value).items() if can_pickle(part)}
         construct = functools.partial(type(value), *value._ezpickle_args, **value._ezpickle_kwargs)
         return construct, (), attributes, None, None, _overlay
+
+
+def _unpickle(pickled: bytes, classes: dict[int, type]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: int) -> type:
+            return classes[key]
+
+    return Unpickler(io.BytesIO(pickled)).load()
 
 
 def _overlay(value: Any, attributes: dict[str, Any]) -> None:

@@ -8,9 +8,10 @@ import hashlib
 import importlib
 import inspect
 import re
+import shlex
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -20,7 +21,9 @@ import gymnasium
 from steepest.errors import SteepestError, missing_extra, unknown, whole_number
 from steepest.tasks import copying
 from steepest.tasks.base import MAX_HORIZON, Origin, Task
-from steepest.tasks.environment import Env, EnvironmentTask
+from steepest.tasks.environment import EnvironmentTask
+from steepest.tasks.environment_simulations import layers
+from steepest.tasks.global_random import make_repeatably
 
 TaskLike: TypeAlias = Any
 """A name, a path, a `Task`, a `gymnasium.Env`, or a function that makes a task or an environment."""
@@ -30,10 +33,13 @@ SYSTEM_FILES = (".toml", ".npz", ".mat")
 
 
 def resolve(task: TaskLike, args: Mapping[str, Any] | None = None) -> Task:
-    args = dict(args or {})
-    if not isinstance(task, str | Path):
-        return _from_object(task, args)
-    name, source = str(task), ""
+    with _no_mujoco_log():
+        given = dict(args or {})
+        return _from_name(str(task), given) if isinstance(task, str | Path) else _from_object(task, given)
+
+
+def _from_name(name: str, args: dict[str, Any]) -> Task:
+    source = ""
     if name.startswith("lqr/") or name.lower().endswith(SYSTEM_FILES):
         from steepest.tasks import linear_sources
 
@@ -53,11 +59,12 @@ def from_record(identity: Mapping[str, Any], task: TaskLike, args: Mapping[str, 
     A file may come from anyone, so only a registered id and arguments that cannot be paths are taken from
     it. Code and files must be named again by the user.
     """
-    name, stored = identity.get("name"), dict(identity.get("args") or {})
+    identity = checked_identity(identity)
+    name, stored = identity["name"], identity["args"]
     if task is not None and not (isinstance(task, str | Path) and _same_name(str(task), name)):
         return resolve(task, args)
     if task is None and not is_registered(name):
-        again = f"--task {name}" if name else "task=... in Python, or --task file.py:name"
+        again = f"--task {shlex.quote(name)}" if name else "task=... in Python, or --task file.py:name"
         raise SteepestError(
             f"This was trained on {identity.get('label')!r}. Steepest runs no code and opens no path that "
             f"only a stored file names. If you trust it, name the task again: {again}"
@@ -69,6 +76,15 @@ def from_record(identity: Mapping[str, Any], task: TaskLike, args: Mapping[str, 
                 f"If you trust it, give it again: --env-arg {key}=..."
             )
     return resolve(task or name, stored | dict(args or {}))
+
+
+def checked_identity(stored: Any) -> dict[str, Any]:
+    """A stored task's identity with every field present, and each of the right type."""
+    blank = {"label": "an unnamed task", "name": None, "args": {}, "source": "", "fingerprint": ""}
+    kinds: dict[str, Any] = {name: type(value) for name, value in blank.items()} | {"name": str | None}
+    if not isinstance(stored, dict) or not all(isinstance((blank | stored)[name], kinds[name]) for name in blank):
+        raise SteepestError("The stored description of the task is damaged.")
+    return blank | stored
 
 
 def is_registered(name: Any) -> bool:
@@ -118,9 +134,23 @@ def _run_file(path: Path, source: bytes) -> types.ModuleType:
     sys.modules[module.__name__] = module
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # Its neighbours import as they would for a script.
-    exec(compile(source, path, "exec"), vars(module))
+    with _no_mujoco_log():
+        exec(compile(source, path, "exec"), vars(module))
     cloudpickle.register_pickle_by_value(module)  # Workers cannot import it by name.
     return module
+
+
+@contextlib.contextmanager
+def _no_mujoco_log() -> Iterator[None]:
+    """The user's code may load MuJoCo, and a model that warns, before the log can be turned off."""
+    log = Path("MUJOCO_LOG.TXT")
+    was_there = log.exists()
+    yield
+    if "mujoco" in sys.modules:
+        importlib.import_module("steepest.tasks.mujoco_model")
+        if not was_there:
+            with contextlib.suppress(OSError):
+                log.unlink()
 
 
 def _same_name(given: str, stored: Any) -> bool:
@@ -146,7 +176,7 @@ def _from_object(task: Any, args: dict[str, Any]) -> Task:
     own = {key: value for key, value in args.items() if key != "max_episode_steps" or limit is None}
     _check_arguments(task, own)
     make = functools.partial(_limited, task, own, limit)
-    made = make()
+    made = make_repeatably(make)
     if isinstance(made, gymnasium.Env):
         return EnvironmentTask(made, make)
     return _from_object(made, {})
@@ -156,7 +186,13 @@ def _limited(make: Callable[..., Any], args: dict[str, Any], limit: int | None) 
     made = make(**args)
     if limit is None:
         return made
-    return gymnasium.wrappers.TimeLimit(made, whole_number("max_episode_steps", limit, most=MAX_HORIZON))
+    if not isinstance(made, gymnasium.Env):
+        raise SteepestError("max_episode_steps is for Gymnasium environments. Give this task a `horizon`.")
+    limit = whole_number("max_episode_steps", limit, most=MAX_HORIZON)
+    inner = [layer for layer in layers(made) if isinstance(layer, gymnasium.wrappers.TimeLimit)]
+    for layer in inner:  # Another wrapper around them could only shorten episodes.
+        layer._max_episode_steps = limit
+    return made if inner else gymnasium.wrappers.TimeLimit(made, limit)
 
 
 def _from_id(name: str, args: dict[str, Any]) -> Task:
@@ -168,7 +204,7 @@ def _from_id(name: str, args: dict[str, Any]) -> Task:
             raise SteepestError(f"Cannot import {package!r} for the task {name}: {error}.") from error
     if env_id not in gymnasium.registry:
         raise unknown("task", env_id, [*gymnasium.registry, *BUILT_IN])
-    spec = copy.deepcopy(gymnasium.registry[env_id])  # Workers lack the ids that a script registered.
+    spec: Any = copy.deepcopy(gymnasium.registry[env_id])  # Workers lack the ids that a script registered.
     entry = str(spec.entry_point)
     if "mujoco" in entry:
         importlib.import_module("steepest.tasks.mujoco_model")
@@ -179,16 +215,12 @@ def _from_id(name: str, args: dict[str, Any]) -> Task:
             spec.entry_point = gymnasium.envs.registration.load_env_creator(spec.entry_point)
         own = {key: value for key, value in args.items() if key != "max_episode_steps"}
         _check_arguments(spec.entry_point, spec.kwargs | own)
-        make = functools.partial(_make, spec, args)
-        return EnvironmentTask(make(), make)
+        make = functools.partial(gymnasium.make, spec, disable_env_checker=True, **args)
+        return EnvironmentTask(make_repeatably(make), make)
     except gymnasium.error.DependencyNotInstalled as error:
         raise missing_extra(name, "box2d") if "box2d" in entry else SteepestError(str(error)) from error
-
-
-def _make(spec: gymnasium.envs.registration.EnvSpec, args: dict[str, Any]) -> Env:
-    if "mujoco" in sys.modules:
-        importlib.import_module("steepest.tasks.mujoco_model")  # Keeps MuJoCo's log out of the folder.
-    return gymnasium.make(spec, disable_env_checker=True, **args)
+    except ImportError as error:  # Gymnasium keeps some retired ids, which only say where they went.
+        raise SteepestError(f"Cannot make {name}: {error}") from error
 
 
 def _check_arguments(function: Any, args: Mapping[str, Any]) -> None:

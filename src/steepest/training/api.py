@@ -10,18 +10,20 @@ from typing import Any, TypeAlias
 import threadpoolctl
 
 from steepest import storage
-from steepest.errors import SteepestError, finite_number, whole_number
+from steepest.errors import SteepestError, whole_number
 from steepest.methods.catalogue import settings_for
 from steepest.methods.declare import Method
+from steepest.methods.search_settings import SearchMethod
 from steepest.policy.controller import Controller
 from steepest.policy.loading import load
+from steepest.policy.network import Actor
 from steepest.policy.policy import Policy
-from steepest.rollouts import open_rollouts
-from steepest.tasks.resolve import TaskLike, from_record, resolve
+from steepest.rollouts import Rollouts, open_rollouts
+from steepest.tasks.resolve import TaskLike, checked_identity, from_record, resolve
 from steepest.training import assembly
 from steepest.training.folder import CHECKPOINT, RECORD, START, RunFolder, refuse_taken
 from steepest.training.loop import DEFAULT_STEPS, Callback, Trainer
-from steepest.training.recipe import Recipe, check_same_task, stored_method, stored_shape
+from steepest.training.recipe import Recipe, check_same_start, check_same_task, stored_method, stored_shape
 from steepest.training.run import Run
 from steepest.training.start import PolicyLike, interpret
 
@@ -42,6 +44,7 @@ def train(
     callback: Callback | None = None,
     on_start: Announce | None = None,
     validate_every: int | None = None,
+    cluster: Any = None,
 ) -> Run:
     """Train a policy, and return the best one validated. Ctrl-C ends the run early and still returns it.
 
@@ -57,6 +60,7 @@ def train(
         callback: Called with each row of the history.
         on_start: Called with what was chosen and the budget, before the first step.
         validate_every: Steps between validations; 0 for only at the end. By default they are paced by cost.
+        cluster: A Dask scheduler's address or a `distributed.Client`, whose workers score a search's population.
     """
     began = time.perf_counter()
     settings = settings_for(method)
@@ -64,16 +68,8 @@ def train(
     if path:
         refuse_taken(path)
     resolved = resolve(task, env_args)
-    recipe = Recipe(
-        resolved,
-        settings,
-        interpret(policy, resolved),
-        None if steps is None else whole_number("steps", steps),
-        None if target is None else finite_number("target", target),
-        whole_number("seed", seed, least=0, most=2**64),
-        None if validate_every is None else whole_number("validate_every", validate_every, least=0),
-    )
-    with _trainer(recipe, workers, began) as trainer:
+    recipe = Recipe(resolved, settings, interpret(policy, resolved), _budget(steps), target, seed, validate_every)
+    with _trainer(recipe, workers, cluster, began) as trainer:
         if path is None:
             return _finish(trainer, None, callback, on_start)
         start = recipe.policy if isinstance(recipe.policy, Policy) else None
@@ -92,6 +88,7 @@ def resume(
     controller: Controller | None = None,
     callback: Callback | None = None,
     on_start: Announce | None = None,
+    cluster: Any = None,
 ) -> Run:
     """Go on with the run in `out`, to end exactly where an unbroken one would.
 
@@ -102,9 +99,9 @@ def resume(
     folder = RunFolder(Path(out))
     folder.read_record()
     with folder:
-        with _damage_named(folder.path / RECORD):
+        with storage.damage_named(folder.path / RECORD):
             stored = folder.read_record()["recipe"]
-            identity, settings = dict(stored["task"]), stored_method(stored, method)
+            identity, settings, start = checked_identity(stored["task"]), stored_method(stored, method), stored["start"]
             warm = stored["policy"] == "start"
             policy = load(folder.path / START, controller) if warm else stored_shape(stored["policy"])
             numbers = [stored[name] for name in ("steps", "target", "seed", "validate_every")]
@@ -112,13 +109,14 @@ def resume(
             raise SteepestError("To resume, give the whole Controller again: its bounds and scale matter.")
         recipe = Recipe(from_record(identity, task, env_args), settings, policy, *numbers)
         check_same_task(identity, recipe.task)
+        check_same_start(start, policy)
         if steps is not None:
-            recipe = dataclasses.replace(recipe, steps=whole_number("steps", steps))
-        with _trainer(recipe, workers, began) as trainer:
+            recipe = dataclasses.replace(recipe, steps=_budget(steps))
+        with _trainer(recipe, workers, cluster, began) as trainer:
             trainer.record["task"] = identity
             if (checkpoint := folder.path / CHECKPOINT).exists():
                 header, arrays = storage.read_arrays(checkpoint, "checkpoint")
-                with _damage_named(checkpoint):
+                with storage.damage_named(checkpoint):
                     if header["recipe"] | {"steps": None} != stored | {"steps": None}:
                         raise SteepestError(f"{checkpoint} does not belong to the run that {RECORD} describes.")
                     trainer.restore(header, arrays)
@@ -128,12 +126,23 @@ def resume(
 
 
 @contextlib.contextmanager
-def _trainer(recipe: Recipe, workers: int | None, began: float) -> Iterator[Trainer]:
+def _trainer(recipe: Recipe, workers: int | None, cluster: Any, began: float) -> Iterator[Trainer]:
     # BLAS threads would only fight the simulator's for the cores, and change last bits with their number.
     with threadpoolctl.threadpool_limits(1, "blas"):
         planned = assembly.plan(recipe.task, recipe.method, recipe.policy, recipe.seed)
-        with open_rollouts(recipe.task, planned[0][1].actor, workers, recipe.steps or DEFAULT_STEPS) as rollouts:
+        with _rollouts(recipe, planned[0][1].actor, workers, cluster) as rollouts:
             yield Trainer(recipe, rollouts, assembly.assemble(planned, rollouts, recipe.seed), began)
+
+
+def _rollouts(recipe: Recipe, actor: Actor, workers: int | None, cluster: Any) -> Rollouts:
+    if cluster is None:
+        steps = recipe.steps or DEFAULT_STEPS
+        return open_rollouts(recipe.task, actor, workers, steps, allow_jax=assembly.compiles(recipe.method))
+    if not isinstance(recipe.method, SearchMethod):
+        raise SteepestError("A cluster scores the population of a parameter search. Name one, such as --method cma.")
+    from steepest.rollouts.cluster import ClusterRollouts
+
+    return ClusterRollouts(recipe.task, actor, cluster)
 
 
 def _finish(trainer: Trainer, folder: RunFolder | None, callback: Callback | None, on_start: Announce | None) -> Run:
@@ -141,13 +150,9 @@ def _finish(trainer: Trainer, folder: RunFolder | None, callback: Callback | Non
         on_start(trainer.description, trainer.budget)
     run = trainer.run(folder, callback)
     if folder:
-        folder.write_record(trainer.record, run.summary())
+        folder.write_result(trainer.record, run)
     return run
 
 
-@contextlib.contextmanager
-def _damage_named(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, StopIteration) as error:
-        raise SteepestError(f"{path} is damaged: it lacks {error}.") from error
+def _budget(steps: float | None) -> int | None:
+    return None if steps is None else whole_number("steps", steps)

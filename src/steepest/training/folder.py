@@ -1,7 +1,5 @@
 """A run's folder. From the moment it exists, it can be resumed."""
 
-import csv
-import io
 import json
 import platform
 import shutil
@@ -16,9 +14,16 @@ import filelock
 from steepest import storage
 from steepest.errors import SteepestError
 from steepest.policy.policy import FILE_NAME, Policy
-from steepest.training.run import Row
+from steepest.reports import page
+from steepest.reports.run import run_page
+from steepest.reports.tables import Table
+from steepest.training.run import Row, Run
 
 RECORD, HISTORY, CHECKPOINT, START = "run.json", "history.csv", "checkpoint.safetensors", "start.safetensors"
+
+
+class FolderTaken(SteepestError):
+    """The folder belongs to another run."""
 
 
 class RunFolder:
@@ -55,7 +60,7 @@ class RunFolder:
             try:
                 self._lock.acquire()
             except filelock.Timeout:
-                raise SteepestError(f"Another process is using the run in {self.path}.") from None
+                raise FolderTaken(f"Another process is using the run in {self.path}.") from None
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -67,15 +72,21 @@ class RunFolder:
         return storage.read_json(self.path / RECORD, "run")
 
     def write_record(self, recipe: Mapping[str, Any], result: Mapping[str, Any] | None = None) -> None:
-        record = storage.stamp("run") | {"recipe": recipe, "result": result, "versions": versions()}
+        record = storage.stamp("run") | {
+            "recipe": recipe,
+            "result": storage.finite_or_null(result),
+            "versions": versions(),
+        }
         storage.write_atomically(self.path / RECORD, json.dumps(record, indent=2) + "\n")
 
     def write_history(self, history: list[Row]) -> None:
-        text = io.StringIO()
-        writer = csv.DictWriter(text, list({name: None for row in history for name in row}), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(history)
-        storage.write_atomically(self.path / HISTORY, text.getvalue())
+        columns = list({name: None for row in history for name in row})
+        table = Table(columns, [[row.get(name) for name in columns] for row in history])
+        storage.write_atomically(self.path / HISTORY, table.to_csv())
+
+    def write_result(self, recipe: Mapping[str, Any], run: Run) -> None:
+        self.write_record(recipe, run.summary())
+        run_page(recipe, run.summary(), run.history, versions()).write(self.path / page.FILE_NAME)
 
     def _begin(self, recipe: Mapping[str, Any], start: Policy | None) -> None:
         if start:
@@ -87,10 +98,10 @@ def refuse_taken(path: Path) -> None:
     if path.exists() and not path.is_dir():
         raise SteepestError(f"{path} is a file; a run needs a folder.")
     if (path / RECORD).exists():
-        raise SteepestError(f"{path} already holds a run. Choose another folder, or go on with: steepest resume {path}")
-    for name in (FILE_NAME, HISTORY, CHECKPOINT, "report.html"):
+        raise FolderTaken(f"{path} already holds a run. Choose another folder, or go on with: steepest resume {path}")
+    for name in (FILE_NAME, HISTORY, CHECKPOINT, START, page.FILE_NAME):
         if (path / name).exists():
-            raise SteepestError(f"{path} already holds a {name}, which a run would overwrite. Choose another folder.")
+            raise FolderTaken(f"{path} already holds a {name}, which a run would overwrite. Choose another folder.")
 
 
 def versions() -> dict[str, str]:

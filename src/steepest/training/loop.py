@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import os
 import signal
 import threading
 import time
@@ -89,7 +90,8 @@ class Trainer:
             return "budget"
         patience = max(150 * min(task.horizon, 1000), 30 * self._driver.cost)
         open_ended = recipe.steps is None and recipe.target is None and recipe.validate_every != 0
-        return "converged" if open_ended and self._validator.has_converged(steps, patience) else None
+        closed = self._progress.closed_at == steps  # The closing validation must not revive a run on resume.
+        return "converged" if open_ended and (closed or self._validator.has_converged(steps, patience)) else None
 
     def _iterate(self) -> Row:
         progress, validator = self._progress, self._validator
@@ -152,6 +154,7 @@ class Trainer:
             score=float(episodes.returns.mean()),
             returns=episodes.returns,
             failure_rate=float(episodes.failed.mean()),
+            validated=float(np.mean(self._validator.ledger.best_returns)),
             steps=progress.steps,
             evaluation_steps=self._validator.steps + episodes.steps + overhead,
             seconds=self._seconds,
@@ -162,7 +165,7 @@ class Trainer:
             path=self._rollouts.path,
             facts=self._recipe.task.assess(policy),
             notes=notes,
-            out=folder and folder.path,
+            out=folder.path if folder else None,
         )
 
     def _save(self, folder: RunFolder) -> None:
@@ -206,6 +209,7 @@ def _interruption() -> Iterator[threading.Event]:
 
     def handle(*_: object) -> None:
         flag.set()
+        os.write(2, b"\nStopping, and scoring the best policy. Press Ctrl-C again to quit at once.\n")
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
     signal.signal(signal.SIGINT, handle)

@@ -4,12 +4,14 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from steepest.errors import SteepestError
+from steepest.errors import SteepestError, finite_number, whole_number
 from steepest.methods.catalogue import settings_for
 from steepest.methods.declare import PYTHON_OBJECT, Method
+from steepest.policy.controller import ControllerActor
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import MLP, Linear
 from steepest.tasks.base import Task
+from steepest.tasks.fingerprint import fingerprint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +24,14 @@ class Recipe:
     seed: int
     validate_every: int | None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "seed", whole_number("seed", self.seed, least=0, most=2**64))
+        for name, least in (("steps", 1), ("validate_every", 0)):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, whole_number(name, value, least))
+        if self.target is not None:
+            object.__setattr__(self, "target", finite_number("target", self.target))
+
     def to_json(self) -> dict[str, Any]:
         policy: Any = self.policy
         if isinstance(policy, Linear | MLP):
@@ -31,6 +41,7 @@ class Recipe:
             "method": self.method.name,
             "settings": self.method.to_json(),
             "policy": "start" if isinstance(policy, Policy) else policy,
+            "start": _start_fingerprint(policy),
             "steps": self.steps,
             "target": self.target,
             "seed": self.seed,
@@ -55,6 +66,23 @@ def stored_shape(stored: Mapping[str, Any] | None) -> Linear | MLP | None:
     if stored is None:
         return None
     return MLP(stored["hidden"], stored["history"]) if stored["hidden"] else Linear(stored["history"])
+
+
+def check_same_start(stored: str | None, policy: Linear | MLP | Policy | None) -> None:
+    if stored != _start_fingerprint(policy):
+        raise SteepestError(
+            "This run began from another policy: its weights, or the Controller's function, memory, bounds "
+            "or scale, have changed."
+        )
+
+
+def _start_fingerprint(policy: object) -> str | None:
+    if not isinstance(policy, Policy):
+        return None
+    if not isinstance(policy.actor, ControllerActor):
+        return fingerprint(policy.weights)
+    law = policy.actor.controller
+    return fingerprint(policy.weights, law.function, law.memory, law.low, law.high, law.scale)
 
 
 def check_same_task(stored: Mapping[str, Any], task: Task) -> None:

@@ -18,6 +18,7 @@ class Run:
         policy: The best policy validated. `last_policy` is the one that training ended on.
         score: The policy's mean over `returns`, from episodes never used to train or select.
         failure_rate: The share of those episodes that failed.
+        validated: Its mean on the validation episodes, which selected it.
         steps: Simulator steps that influenced training; `evaluation_steps` counts all the others.
         history: A row for each iteration.
         method: The method asked for. `chosen` is the one whose policy this is.
@@ -31,6 +32,7 @@ class Run:
     score: float
     returns: Array
     failure_rate: float
+    validated: float
     steps: int
     evaluation_steps: int
     seconds: float
@@ -48,16 +50,7 @@ class Run:
 
     def summary(self) -> dict[str, Any]:
         """The result as JSON values."""
-        plain = (
-            "steps",
-            "evaluation_steps",
-            "seconds",
-            "method",
-            "chosen",
-            "stopped",
-            "path",
-            "failure_rate",
-        )
+        plain = ("steps", "evaluation_steps", "seconds", "method", "chosen", "stopped", "path", "failure_rate")
         return {
             "return": self.score,
             "return_std": float(self.returns.std(ddof=1)),

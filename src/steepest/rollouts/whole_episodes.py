@@ -1,0 +1,79 @@
+"""Whole episodes side by side in NumPy, one in each slot."""
+
+from typing import Any
+
+import numpy as np
+
+from steepest.batch import Batch, Episodes
+from steepest.policy.network import Actor, Weights
+from steepest.rollouts.pieces import episode_moments, select
+from steepest.rollouts.stepping import Stepper
+from steepest.tasks.base import Task
+from steepest.trees import Array
+
+
+def play_round(
+    task: Task,
+    stepper: Stepper,
+    actor: Actor,
+    weights: Weights,
+    seeds: Array,
+    limit: int,
+    noise: Array | None,
+    record: bool,
+    measure: bool,
+) -> Episodes:
+    count = len(seeds)
+    live = np.arange(count)
+    stepper.keep(live)
+    bound, (inputs, memory) = actor.bind(np, weights), stepper.reset(live, seeds)
+    lengths, failed, faulted = np.full(count, limit), np.zeros(count, bool), np.zeros(count, bool)
+    # Sums are taken from each episode's first inputs, which keeps a large offset out of the variance.
+    first = origin = inputs
+    totals = [np.zeros(count), *np.zeros((2 * measure, *first.shape))]
+    sums, rows = [total.copy() for total in totals], []
+    for t in range(limit):
+        kick = None if noise is None else noise[t, live] * weights.spread
+        sample, memory, step, faulty = stepper.step(bound, inputs, memory, kick, seeds, t)
+        sums[0] += step.reward
+        if measure:
+            moved = inputs - origin
+            sums[1] += moved
+            sums[2] += moved * moved
+        following = actor.inputs(np, step.observation, memory)
+        if record:
+            truncated = (t + 1 == limit) | (False if step.truncated is None else step.truncated)
+            rows.append((live, (inputs, sample, step.reward, step.terminated, truncated, faulty, following, t, True)))
+        inputs = following
+        ended = step.terminated if step.truncated is None else step.terminated | step.truncated
+        if np.count_nonzero(ended):
+            done, going = live[ended], ~ended
+            lengths[done], faulted[done] = t + 1, faulty[ended]
+            if task.termination == "failure":
+                failed[done] = step.terminated[ended]
+            for total, partial in zip(totals, sums, strict=True):
+                total[done] = partial[ended]
+            live, seeds, inputs, memory, origin, *sums = (
+                a[going] for a in (live, seeds, inputs, memory, origin, *sums)
+            )
+            if not len(live):
+                break
+            stepper.keep(live)
+            if weights.params.ndim == 2:
+                bound = actor.bind(np, select(weights, None, live)[0])
+    for total, partial in zip(totals, sums, strict=True):
+        total[live] = partial
+    cut = np.zeros(count, bool)
+    cut[live] = limit < task.horizon
+    moments = episode_moments(np, lengths, faulted, first, *totals[1:]) if measure else None
+    trajectories = stepper.finish(_scatter(rows, count)) if record else None
+    return Episodes(totals[0], lengths, failed | faulted, cut, moments, trajectories, tuple(stepper.faults))
+
+
+def _scatter(rows: list[tuple[Array, tuple[Any, ...]]], count: int) -> Batch:
+    """The live episodes' fields at each step, as `[T, N]` arrays padded with zeros."""
+    fields = [np.zeros((len(rows), count, *np.shape(one)[1:]), np.asarray(one).dtype) for one in rows[0][1]]
+    for t, (live, values) in enumerate(rows):
+        for field, value in zip(fields, values, strict=True):
+            field[t, live] = value
+    return Batch._make(fields)
