@@ -23,8 +23,10 @@ class Nominal(Method):
     """Fit A and B by least squares, and use the fit's Riccati gain. For linear systems."""
 
     name = "nominal"
-    episodes: int | None = count(None, "rollouts between fits")
-    excitation: float = positive(1.0, "noise on the inputs, in units of a typical input")
+    episodes: int | None = count(None, "rollouts between fits; by default a tenth of those so far")
+    excitation: float | None = positive(
+        None, "noise on the inputs, in typical inputs; by default 1, or enough to match the system's own noise"
+    )
 
 
 METHODS: dict[str, type[Method]] = {

@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 
 from steepest import seeds
+from steepest.batch import OVERFLOW
 from steepest.errors import SteepestError, finite_number, whole_number
 from steepest.policy.policy import Policy
 from steepest.tasks import linear_matrices, lqr
@@ -20,6 +21,7 @@ from steepest.trees import Array
 DIVERGED = 1e6
 """A state is held at this many times its typical size, so that an unstable rollout stays finite."""
 
+_MAX_COST = OVERFLOW / 10
 _NOISY_STEPS = 20  # How many steps' noise a typical state holds.
 
 
@@ -105,6 +107,16 @@ class LinearSystem(Task):
         """The constant gain with the least episode cost. `K` has the least long-run cost."""
         return lqr.best_static_gain(self.problem)
 
+    @functools.cached_property
+    def ceiling(self) -> Array:
+        """The size at which each state is held. It is far beyond the widest swing that the best gain makes."""
+        swing = np.sqrt(np.diag(lqr.summed_moment(self.problem, self.K)).clip(0) / self.horizon)
+        return DIVERGED * np.maximum(swing, self.natural_scales()[0])
+
+    def has_diverged(self, x: Array) -> Array:
+        """For each state among the rows of `x`, whether it is at the ceiling or is not finite."""
+        return ~(np.abs(x) < self.ceiling / 2).all(axis=-1)
+
     def lqr(self) -> Policy:
         """The policy u = -Kx of the Riccati gain."""
         policy = as_policy(self.K, self)
@@ -144,11 +156,8 @@ class LinearSimulations(ArraySimulations):
     def __init__(self, system: LinearSystem, count: int) -> None:
         self._system, self._noisy = system, bool(system.noise_std.any())
         self._dynamics = np.concatenate([system.A, system.B], axis=1).T.copy()
-        state_scale = system.natural_scales()[0]
-        # A stabilising gain may have to swing the state far out, and that must never be cut short.
-        swing = math.sqrt(max(1.0, np.diag(system.P) @ state_scale**2 / (np.diag(system.Q) @ state_scale**2)))
-        self.ceiling = DIVERGED * swing * state_scale.max()
-        self._dearest = min(100 * (DIVERGED * swing) ** 2 * np.diag(system.Q) @ state_scale**2, 1e29)
+        self._ceiling = system.ceiling
+        self._dearest = min(100 * np.diag(system.Q) @ self._ceiling**2, _MAX_COST)
         self.state = {
             "x": np.zeros((count, len(system.A))),
             "seed": np.zeros(count, np.uint64),
@@ -169,8 +178,9 @@ class LinearSimulations(ArraySimulations):
             x = _each_row(np.concatenate([state["x"], actions], axis=1), self._dynamics)
             if self._noisy:
                 x += system.noise_std * self._draw(slice(None))
-            if not np.abs(x).max() <= self.ceiling:
-                x /= np.maximum(np.abs(x).max(axis=1, keepdims=True) / self.ceiling, 1)
+            reach = np.abs(x) / self._ceiling
+            if not reach.max() <= 1:
+                x /= np.maximum(reach.max(axis=1, keepdims=True), 1)
             cost = np.vecdot(_each_row(x, system.Q), x) + np.vecdot(_each_row(actions, system.R), actions)
         state["x"] = x
         return Step(x.copy(), -np.minimum(cost, self._dearest), np.zeros(len(x), bool))

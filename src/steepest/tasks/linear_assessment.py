@@ -104,7 +104,7 @@ def _simulate(system: LinearSystem, policy: Policy, steps: int) -> tuple[Array, 
     for t in range(steps):
         _, action, memory = actor.act(np, bound, actor.inputs(np, x, memory), memory, None)
         x, reward, *_ = simulations.step(action, None)
-        diverged = not np.abs(x).max() < simulations.ceiling / 2
+        diverged = system.has_diverged(x).any()
         if not np.isfinite(reward).all() or (diverged and t >= system.horizon):
             break
         costs[t], sizes[t] = -reward.mean(), math.nan if diverged else np.vdot(x, x) / _EPISODES

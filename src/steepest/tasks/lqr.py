@@ -68,17 +68,21 @@ def best_static_gain(problem: Problem, guess: Array | None = None) -> Array:
     """
     value, gain = riccati(*problem[:4])
     # In these coordinates the cost's curvature at the Riccati gain is near the identity.
-    loop = (problem.A - problem.B @ gain).T
-    excited = problem.start + problem.horizon * problem.noise
-    visited = _repeat(_Span(loop, 0 * loop, excited, 0.0, 1.0), problem.horizon)[0].value
-    left, right = _whitener(problem.R + problem.B.T @ value @ problem.B), _whitener(visited)
-    right = right * math.sqrt(episode_cost(np, problem, gain))
+    left = _whitener(problem.R + problem.B.T @ value @ problem.B)
+    right = _whitener(summed_moment(problem, gain)) * math.sqrt(episode_cost(np, problem, gain))
     with np.errstate(over="ignore", invalid="ignore"):
         # Zero can only lead somewhere better where the horizon is too short for instability to tell.
         idle_is_close = episode_cost(np, problem, 0 * gain) < 3 * episode_cost(np, problem, gain)
         starts = [gain, 0 * gain][: 1 + int(idle_is_close)] if guess is None else [guess]
         found = [_descend(problem, start, left, right) for start in starts]
     return min(found, key=lambda candidate: episode_cost(np, problem, candidate))
+
+
+def summed_moment(problem: Problem, gain: Array) -> Array:
+    """A close upper bound on Σ_t E[x xᵀ] over an episode: every step's noise is counted from the start."""
+    loop = (problem.A - problem.B @ gain).T
+    excited = problem.start + problem.horizon * problem.noise
+    return _repeat(_Span(loop, 0 * loop, excited, 0.0, 1.0), problem.horizon)[0].value
 
 
 def least_episode_cost(problem: Problem) -> float:

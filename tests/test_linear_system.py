@@ -1,0 +1,275 @@
+"""Linear systems: how they are given, simulated and assessed, and nominal control on them."""
+
+import io
+import struct
+
+import control
+import numpy as np
+import pytest
+import scipy.io
+import scipy.signal
+import scipy.sparse
+
+import steepest
+from steepest import LinearSystem, SteepestError
+from steepest.policy.network import Weights
+from steepest.tasks import linear_sources, lqr
+from steepest.tasks.policies import network_for
+from steepest.tasks.resolve import resolve
+
+A, B = np.array([[1.0, 1.0], [0.0, 1.0]]), np.array([[0.0], [1.0]])
+PLAIN = {"A": A, "B": B, "Q": np.diag([1.0, 0.0]), "R": np.eye(1), "noise_std": 0.01, "horizon": 10, "x0": [-1.0, 0.0]}
+TOML = "A = [[1, 1], [0, 1]]\nB = [0, 1]\nQ = [1, 0]\nR = 1\nnoise_std = 0.01\nhorizon = 10\nx0 = [-1, 0]\n"
+
+
+def saved(suffix, content, **options):
+    file = io.BytesIO()
+    np.savez(file, **content) if suffix == "npz" else scipy.io.savemat(file, content, **options)
+    return file.getvalue()
+
+
+AS_TYPED = {"a": A.astype(int), "b": [0, 1], "q": [1, 0], "r": 1, "Noise_Std": 0.01, "HORIZON": 10.0, "X0": [-1, 0]}
+FILES = {
+    "plain.toml": TOML.encode(),
+    "windows.TOML": b"\xef\xbb\xbf" + TOML.replace("\n", "\r\n").encode(),
+    "lower.toml": TOML.lower().encode(),
+    "full.toml": TOML.replace("[0, 1]\n", "[[0.0], [1]]\nC = [1, 0]\nD = 0\n").replace("R = 1", "R = [[1]]").encode(),
+    "plain.npz": saved("npz", PLAIN),
+    "typed.npz": saved("npz", AS_TYPED | {"continuous": False, "notes": np.array([{}], object)}),
+    "plain.mat": saved("mat", PLAIN | {"A": scipy.sparse.csc_matrix(A)}, do_compression=True),
+    "typed.mat": saved("mat", AS_TYPED | {"continuous": False, "K": np.ones((3, 2000)), "about": {"by": "me"}}),
+    "columns.mat": saved("mat", AS_TYPED, oned_as="column", format="4"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_files_as_people_save_them_give_the_same_system(name, tmp_path):
+    (tmp_path / name).write_bytes(FILES[name])
+    assert resolve(tmp_path / name).fingerprint() == resolve("lqr/double-integrator").fingerprint()
+
+
+@pytest.mark.parametrize("suffix", ["npz", "mat"])
+@pytest.mark.parametrize("names", [np.array(["tilt", "tilt rate"]), np.array(["tilt", "tilt rate"], object)])
+def test_files_carry_names_and_continuous_time(suffix, names, tmp_path):
+    content = {"A": [[0, 1], [0, 0]], "B": B, "Q": 1, "R": 1, "Ts": 0.1, "continuous": True, "input_names": "motor"}
+    path = tmp_path / f"system.{suffix}"
+    path.write_bytes(saved(suffix, content | {"state_names": names if suffix == "mat" else names.astype(str)}))
+    system = resolve(path)
+    assert (system.observation_names, system.action_names, system.dt) == (("tilt", "tilt rate"), ("motor",), 0.1)
+    np.testing.assert_allclose(system.B, [[0.005], [0.1]])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.toml", TOML.replace("R = 1\n", "").encode(), "R is missing"),
+        ("a.toml", b"", "A is missing"),
+        ("a.toml", TOML.replace("horizon", "horizen").encode(), "Did you mean 'horizon'"),
+        ("a.toml", (TOML + "a = 1").encode(), "A is given twice"),
+        ("a.toml", b"A = [1 1; 0 1]", "line 1"),
+        ("a.toml", TOML.encode("utf-16"), "Cannot read it as a .toml file"),
+        ("a.npz", FILES["plain.npz"][:300], "Cannot read it as a .npz file"),
+        ("a.npz", saved("npz", {"arr_0": A}), "holds arr_0"),
+        ("a.npz", saved("npz", PLAIN | {"A": np.array([{}], object)}), "Cannot read"),
+        ("a.mat", FILES["plain.mat"][:170], "a.mat: "),
+        ("a.mat", b"", "Cannot read it as a .mat file"),
+        ("a.mat", b"MATLAB 7.3".ljust(124) + struct.pack("<H", 0x200) + b"IM" + bytes(400), "'-v7'"),
+        ("a.mat", saved("mat", PLAIN | {"B": np.zeros((2, 1001))}), "B is too large"),
+        ("absent.mat", None, "no such file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_named_with_its_fault(name, content, message, tmp_path):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(SteepestError, match=message) as caught:
+        resolve(tmp_path / name)
+    assert name in str(caught.value)
+
+
+def test_an_oversized_file_is_refused_unread(tmp_path):
+    with (tmp_path / "huge.toml").open("wb") as file:
+        file.truncate(linear_sources.MAX_FILE_BYTES + 1)
+    with pytest.raises(SteepestError, match="larger than the limit"):
+        resolve(tmp_path / "huge.toml")
+
+
+def test_task_arguments_replace_what_the_system_says():
+    system = resolve("lqr/laplacian", {"horizon": 20, "noise_std": 0.5, "r": 1})
+    assert (system.horizon, system.noise_std.tolist(), system.R.tolist()) == (20, [0.5] * 3, np.eye(3).tolist())
+    with pytest.raises(SteepestError, match="Did you mean 'noise_std'"):
+        resolve("lqr/laplacian", {"noise": 1})
+    with pytest.raises(SteepestError, match="Did you mean 'lqr/laplacian'"):
+        resolve("lqr/laplace")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"A": [[1, 1, 0], [0, 1, 0]]}, "A must be square.*2x3"),
+        ({"A": [[1, 1], [0]]}, "rows of A"),
+        ({"A": [[1, np.nan], [0, 1]]}, "A must hold finite"),
+        ({"A": A * 1j}, "A must be a real"),
+        ({"A": np.broadcast_to(0.0, (10**6, 10**6))}, "A is too large"),
+        ({"B": [0, 1, 0]}, "B must have a row for each of A's 2 states"),
+        ({"B": np.ones((3, 2))}, "transposed"),
+        ({"B": [1, 0]}, "not stabilisable"),
+        ({"Q": [1, 1, 1]}, "Q must be 2x2"),
+        ({"Q": [[1, 2], [2, 1]]}, "Q must be positive semidefinite.*-1"),
+        ({"Q": [1e8, -1e-3]}, "Q must be positive semidefinite"),
+        ({"Q": [[1, 1], [0, 1]]}, "Q must be symmetric"),
+        ({"Q": [0, 1]}, "Q puts no cost"),
+        ({"Q": 0}, "Q is zero"),
+        ({"R": 0}, "R must be positive definite"),
+        ({"R": "1"}, "R must be a real number"),
+        ({"x0": [1, 2, 3]}, "x0 must be"),
+        ({"noise_std": -1}, "noise_std is a standard deviation"),
+        ({"noise_std": 0, "x0": 0}, "never leaves the origin"),
+        ({"horizon": 2.5}, "horizon must be a whole number"),
+        ({"continuous": True}, "needs a sample time"),
+        ({"continuous": "no"}, "true or false"),
+        ({"continuous": True, "dt": 1e3}, "Shorten dt"),
+        ({"state_names": ["one"]}, "state_names must be a list of 2"),
+    ],
+)
+def test_a_bad_argument_is_named(changes, message):
+    with pytest.raises(SteepestError, match=message):
+        LinearSystem(**PLAIN | changes)
+
+
+def test_state_space_models_are_sampled_as_python_control_does():
+    matrices = ([[0, 1], [2, -0.3]], [[0], [1.5]], [[1, 0]], [[0]])
+    model = control.ss(*matrices, states=["angle", "rate"], inputs=["torque"])
+    sampled = control.c2d(model, 0.05)
+    systems = [
+        LinearSystem(*matrices[:2], 1, 2, dt=0.05, continuous=True),
+        LinearSystem(model, Q=1, R=2, dt=0.05),
+        LinearSystem.from_state_space(sampled, 1, 2),
+        LinearSystem.from_state_space(control.ss(sampled.A, sampled.B, sampled.C, 0, True), 1, 2, dt=0.05),
+        LinearSystem.from_state_space(scipy.signal.StateSpace(*matrices), 1, 2, dt=0.05),
+        LinearSystem.from_state_space(scipy.signal.StateSpace(*matrices).to_discrete(0.05), 1, 2),
+    ]
+    for system in systems:
+        np.testing.assert_allclose(system.K, control.dlqr(sampled, np.eye(2), 2)[0])
+        assert system.dt == 0.05
+    assert (systems[1].observation_names, systems[1].action_names) == (("angle", "rate"), ("torque",))
+    for given, options, message in [
+        (model, {}, "needs a sample time"),
+        (sampled, {"dt": 0.1}, "already sampled"),
+        (sampled, {"continuous": True}, "is discrete"),
+        (scipy.signal.StateSpace(*matrices), {"continuous": False}, "is continuous"),
+        (control.tf([1], [1, 1]), {}, "state-space form"),
+    ]:
+        with pytest.raises(SteepestError, match=message):
+            LinearSystem.from_state_space(given, 1, 2, **options)
+
+
+def test_the_default_horizon_lets_a_slow_loop_settle():
+    system = LinearSystem([[0, 1], [0, 0]], [0, 1], 1, 1, dt=0.01, continuous=True)
+    assert system.assess(system.best_static_gain)["excess_long_run_cost"] < 0.01
+
+
+def policy_on(system, shape, seed=0):
+    """Near the Riccati gain, with small weights on whatever else it has."""
+    network, rng = network_for(shape, system), np.random.default_rng(seed)
+    params = rng.normal(0, 0.05, network.size)
+    params[: system.K.size] -= (system.K.T / network.action_scale).ravel()
+    size = network.input_size
+    return steepest.Policy(network, Weights(params.astype(np.float32), np.zeros(size), np.ones(size), np.ones(1)))
+
+
+@pytest.mark.parametrize("history", [1, 2, 3])
+def test_rollouts_average_to_the_exact_episode_cost(history):
+    system = LinearSystem(A, B, [[2, 0.5], [0.5, 1]], 0.7, [0.3, 0.1], 6, [1, -2], x0_std=[0.5, 0.2])
+    policy = policy_on(system, steepest.Linear(history))
+    costs, facts = -steepest.evaluate(policy, system, episodes=4000).returns, system.assess(policy)
+    assert facts["exact"] and facts["stable"]
+    assert abs(costs.mean() - facts["episode_cost"]) < 4 * costs.std() / np.sqrt(len(costs))
+
+
+def test_an_episode_does_not_depend_on_its_neighbours():
+    system, actions = resolve("lqr/laplacian"), np.random.default_rng(0).normal(size=(9, 3))
+    together, alone = system.simulations(9, 1), system.simulations(1, 1)
+    together.reset(np.arange(9), np.arange(9, dtype=np.uint64))
+    alone.reset(np.arange(1), np.array([5], np.uint64))
+    for _ in range(3):
+        ours, theirs = together.step(actions, None), alone.step(actions[5:6], None)
+        assert (*ours.observation[5], ours.reward[5]) == (*theirs.observation[0], theirs.reward[0])
+
+
+def test_unstable_rollouts_stay_finite_and_rank_by_how_fast_they_diverge():
+    system = LinearSystem(3, 1, 1, 1, 0.1, 1000)
+    returns = [steepest.evaluate(gain, system, episodes=4).returns.mean() for gain in (-1e3, 0.0, 1.5, 2.5)]
+    assert np.isfinite(np.square(returns)).all()
+    assert returns == sorted(set(returns))
+    facts = system.assess(0.0)
+    assert (facts["stable"], facts["long_run_cost"], facts["excess_episode_cost"]) == (False, np.inf, np.inf)
+    assert facts["spectral_radius"] == pytest.approx(3)
+
+
+def test_a_law_that_is_not_a_matrix_is_assessed_by_simulation():
+    system = resolve("lqr/double-integrator")
+    for factor, stable in ((0.8, True), (-0.01, False), (0.0, False)):
+        gain = factor * system.K
+        network = network_for(steepest.MLP((1,)), system)
+        params = np.append(-1e-3 * gain, 1e3 / network.action_scale[0]).astype(np.float32)
+        nearly_linear = steepest.Policy(network, Weights(params, np.zeros(2), np.ones(2), np.ones(1)))
+        simulated, exact = system.assess(nearly_linear), system.assess(gain)
+        assert (simulated["exact"], simulated["stable"], exact["stable"]) == (False, stable, stable)
+        for name in ("excess_episode_cost", "excess_long_run_cost"):
+            assert simulated[name] == pytest.approx(exact[name], rel=0.15)
+
+
+def test_a_controller_is_assessed_like_its_gain():
+    system = LinearSystem(1.1, 1, 1, 1, horizon=5, x0=2)
+    facts = system.assess(steepest.Controller(lambda p, x, memory: (-p["k"] * x, memory), {"k": 0.4}))
+    assert facts["stable"]
+    assert facts["excess_episode_cost"] == pytest.approx(system.assess(0.4)["excess_episode_cost"], rel=1e-5)
+
+
+def test_nominal_control_needs_one_rollout_on_the_double_integrator():
+    system = resolve("lqr/double-integrator")
+    runs = [steepest.train(system, "nominal", steps=10, seed=seed) for seed in range(15)]
+    assert {run.steps for run in runs} == {10}
+    assert 0 < np.median([run.facts["excess_episode_cost"] for run in runs]) < 1e-4
+    assert not runs[0].policy.gain()[1].any()
+
+
+def test_nominal_control_is_stable_and_near_the_riccati_gain_on_the_laplacian():
+    system = resolve("lqr/laplacian")
+    runs = [steepest.train(system, "nominal", steps=5000, seed=seed, validate_every=0) for seed in range(3)]
+    assert all(0 < run.facts["excess_long_run_cost"] < 0.02 for run in runs)
+
+
+def test_nominal_control_learns_from_rollouts_that_diverge():
+    system = LinearSystem([[3, 1], [0, 2]], B, 1, 1, 0.1, 200)
+    assert steepest.train(system, "nominal", steps=1000).facts["excess_long_run_cost"] < 0.01
+
+
+def test_nominal_control_handles_a_hundred_states():
+    rng = np.random.default_rng(0)
+    system = LinearSystem(rng.normal(size=(100, 100)) / 10, rng.normal(size=(100, 20)) / 10, 1, 1, 0.01, 30)
+    facts = steepest.train(system, "nominal", steps=720, validate_every=0).facts
+    assert 0 <= facts["excess_episode_cost"] < 0.01
+    assert facts["episode_cost"] > lqr.least_episode_cost(system.problem)
+
+
+def test_nominal_control_resumes_exactly(tmp_path):
+    whole = steepest.train("lqr/double-integrator", "nominal", steps=150, validate_every=0)
+    steepest.train("lqr/double-integrator", "nominal", steps=70, out=tmp_path / "run", validate_every=0)
+    resumed = steepest.resume(tmp_path / "run", steps=150)
+    np.testing.assert_array_equal(resumed.last_policy.gain()[0], whole.last_policy.gain()[0])
+
+
+@pytest.mark.parametrize(
+    ("task", "policy", "message"),
+    [
+        ("FrozenLake-v1", None, "needs a linear system.*FrozenLake-v1"),
+        ("lqr/laplacian", "mlp", "cannot train this policy"),
+        ("lqr/laplacian", steepest.Linear(history=2), "cannot train this policy"),
+    ],
+)
+def test_nominal_control_refuses_what_it_cannot_do(task, policy, message, tmp_path):
+    with pytest.raises(SteepestError, match=message):
+        steepest.train(task, "nominal", policy, workers=1, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
