@@ -34,7 +34,7 @@ def number(default: float | None, help: str, high: float = math.inf) -> Any:
     return _field(default, Rule(help, float, 0.0, high))
 
 
-def switch(default: bool, help: str) -> Any:
+def switch(default: bool | None, help: str) -> Any:
     return _field(default, Rule(help, bool))
 
 

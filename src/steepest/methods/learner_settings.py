@@ -1,7 +1,7 @@
 """Settings of the methods that learn from trajectories. Nothing here imports JAX."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from steepest.errors import SteepestError
 from steepest.methods.declare import Method, choice, count, number, positive, switch
@@ -17,25 +17,48 @@ class LearnerMethod(Method):
 
 @dataclass(frozen=True, kw_only=True)
 class OnPolicyMethod(LearnerMethod):
+    """A "gain" is the linear policy of a linear system, which has defaults of its own."""
+
+    batch: Any = count(None, "steps for each update: 2048, or 100 episodes' worth for a gain")
+    slots: Any = count(None, "simulations run side by side: 16, or 100 for a gain", high=65_536)
     episodes: int | None = count(None, "learn from this many whole episodes, in place of a batch of steps")
     weighting: str = choice("gae", "each step's weight: whole return, return from t on, GAE", "whole", "to_go", "gae")
     baseline: str = choice("value", "subtracted from the weight", "none", "constant", "time", "value")
-    gae_lambda: float = number(0.95, "GAE's λ", high=1)
+    gae_lambda: Any = number(None, "GAE's λ: 0.95, or 1 for a gain", high=1)
     discount_steps: bool = switch(False, "keep the exact gradient's γ^t on step t")
     standardise: bool = switch(True, "give the weights zero mean and unit spread")
-    initial_std: float = positive(0.5, "first exploration noise, where an action's bounds are ±1")
-    learn_std: bool = switch(True, "learn the exploration noise")
+    initial_std: Any = positive(None, "first exploration noise, where bounds are ±1: 0.5, or 2 for a gain")
+    learn_std: Any = switch(None, "learn the exploration noise: true, except for a gain")
     entropy: float = number(0.0, "weight of an entropy bonus")
     schedule: str = choice("linear", "how the step shrinks over the budget", "constant", "linear", "cosine")
-    critic_width: int = count(128, "units in each of the value function's two layers", high=4096)
-    critic_epochs: int = count(8, "passes of the value function over each batch", high=1000)
+    critic_width: Any = count(None, "units in the value function's layers: 128, or 32 for a gain", high=4096)
+    critic_epochs: Any = count(None, "its passes over each batch: 8, or 2 for a gain", high=1000)
     critic_minibatch: int = count(256, "samples in each of its steps")
     critic_step_size: float = positive(2e-3, "its Adam step size")
+
+    # Each setting's usual default, and its default for a gain. The best gain hardly depends on the exploration
+    # noise, and only wide noise shows an action's effect through the system's own. Quadratic costs have long
+    # tails, which a small batch mostly misses, so that normalised steps settle on too low a gain.
+    _suited: ClassVar[dict[str, tuple[Any, Any]]] = {
+        "batch": (2048, None),
+        "slots": (16, 100),
+        "gae_lambda": (0.95, 1.0),
+        "initial_std": (0.5, 2.0),
+        "learn_std": (True, False),
+        "critic_width": (128, 32),
+        "critic_epochs": (8, 2),
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.weighting == "gae" and self.baseline != "value":
             raise SteepestError("The weighting gae needs baseline=value. Set weighting=to_go or whole as well.")
+
+    def suited(self, is_gain: bool, horizon: int = 100) -> Self:
+        """With a value for each setting that was left to suit the policy."""
+        chosen = {name: pair[is_gain] for name, pair in self._suited.items()}
+        chosen["batch"] = chosen["batch"] or min(100 * horizon, 20_000)
+        return self.replace({name: value for name, value in chosen.items() if getattr(self, name) is None})
 
     @property
     def whole_episodes(self) -> bool:
@@ -53,7 +76,6 @@ class REINFORCE(FirstOrderMethod):
     """The plain policy gradient, one optimiser step for each batch."""
 
     name = "reinforce"
-    batch: int = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +94,7 @@ class NPG(OnPolicyMethod):
     """The natural policy gradient, with a step of fixed predicted KL."""
 
     name = "npg"
-    max_kl: float = positive(0.03, "size of a step")
+    max_kl: Any = positive(None, "size of a step: 0.03, or 0.01 for a gain")
     metric: str = choice("fisher", "identity gives normalised gradient ascent", "fisher", "identity")
     fisher: str = choice("analytic", "estimator of the Fisher matrix", "analytic", "sampled")
     subsample: float = positive(0.5, "share of the batch that estimates it", high=1)
@@ -80,11 +102,15 @@ class NPG(OnPolicyMethod):
     cg_iterations: int = count(10, "conjugate-gradient iterations", high=10_000)
     damping: float = number(0.1, "added to the metric's diagonal")
 
+    _suited: ClassVar[dict[str, tuple[Any, Any]]] = OnPolicyMethod._suited | {"max_kl": (0.03, 0.01)}
+
 
 @dataclass(frozen=True, kw_only=True)
 class TRPO(NPG):
     """The natural gradient, shrunk until the measured KL is within max_kl and the surrogate has risen."""
 
     name = "trpo"
-    max_kl: float = 0.05
+    max_kl: Any = positive(None, "the largest step: 0.05, or 0.01 for a gain")
     backtracks: int = count(10, "step sizes to try before taking none", high=100)
+
+    _suited: ClassVar[dict[str, tuple[Any, Any]]] = OnPolicyMethod._suited | {"max_kl": (0.05, 0.01)}

@@ -1,6 +1,7 @@
 """What REINFORCE, the natural gradient and PPO share: weights for the steps, and the critic behind them."""
 
 import abc
+import dataclasses
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -21,6 +22,7 @@ from steepest.trees import Array
 Settings = TypeVar("Settings", bound=OnPolicyMethod)
 
 _LOG_STD_RANGE = (-12.0, 12.0)
+_AVERAGED = 0.15  # About this share of the updates, the latest, make up the average.
 
 
 class State(NamedTuple):
@@ -29,6 +31,8 @@ class State(NamedTuple):
     moments: Moments
     critic: critic.Critic | None
     optimiser: Any
+    average: Array | None  # Of a gain's recent values, which wander about the optimum.
+    updates: Array
 
 
 class Samples(NamedTuple):
@@ -44,7 +48,16 @@ class Samples(NamedTuple):
         return picked._replace(share=picked.share / jnp.maximum(picked.share.sum(), 1e-30))
 
 
+@dataclasses.dataclass(frozen=True)
 class OnPolicy(Learner[Settings]):
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "settings", self.settings.suited(self.is_gain, self.horizon))
+
+    @property
+    def is_gain(self) -> bool:
+        """Whether the policy is a linear system's gain matrix."""
+        return self.finite_horizon and not (self.network.hidden or self.network.bias or self.adapts)
+
     @abc.abstractmethod
     def improve(self, state: State, samples: Samples, seed: Array, shrink: Array) -> tuple[Array, Any, Info]:
         """The next (theta, optimiser state, info). `shrink` is the schedule's factor on the step."""
@@ -62,7 +75,11 @@ class OnPolicy(Learner[Settings]):
         if settings.baseline == "value":
             fitted = critic.initial(rng, network.input_size + self.finite_horizon, settings.critic_width)
         moments = normaliser.empty(network.input_size)
-        return State(theta, start._replace(spread=spread), moments, fitted, self.initial_optimiser(theta))
+        weights, average = start._replace(spread=spread), start.params if self.is_gain else None
+        return State(theta, weights, moments, fitted, self.initial_optimiser(theta), average, np.zeros((), np.float32))
+
+    def delivered(self, state: State) -> Weights:
+        return state.weights if state.average is None else state.weights._replace(params=state.average)
 
     def update(self, state: State, batch: Batch, seed: Array, progress: Array) -> tuple[State, Info]:
         batch, moments = self.prepare(batch, state.moments)
@@ -77,7 +94,10 @@ class OnPolicy(Learner[Settings]):
             spread=jnp.asarray(state.weights.spread).at[: len(std)].set(std),
         )
         info |= {"std": std.mean()} if len(std) else {}
-        return State(theta, self.follow(acting, moments), moments, fitted, optimiser), info
+        average = state.average
+        if average is not None:
+            average += (acting.params - average) / (1 + _AVERAGED * state.updates)
+        return State(theta, self.follow(acting, moments), moments, fitted, optimiser, average, state.updates + 1), info
 
     def weigh(
         self, fitted: critic.Critic | None, batch: Batch, moments: Moments, seed: Array

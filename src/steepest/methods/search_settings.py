@@ -11,6 +11,7 @@ MAX_POPULATION = 1_000_000
 class SearchMethod(Method):
     sigma: float | None = positive(None, "size of a perturbation of a policy's parameters")
     episodes: int | None = count(None, "scenarios that each candidate meets")
+    survival_bonus: float | None = number(None, "taken off each step's reward; by default it is estimated")
     normalise: bool = switch(True, "normalise observations")
 
 
@@ -33,9 +34,9 @@ class ARS(SearchMethod):
     """Augmented random search: mirrored directions, the best kept, the step scaled by their returns."""
 
     name = "ars"
-    directions: int = count(8, "mirrored pairs in a generation", high=MAX_POPULATION)
-    top: int | None = count(None, "how many of them to keep; by default half", high=MAX_POPULATION)
-    step_size: float = positive(0.7, "in units of sigma")
+    directions: int = count(4, "mirrored pairs in a generation", high=MAX_POPULATION)
+    top: int | None = count(None, "how many of them to keep; by default all", high=MAX_POPULATION)
+    step_size: float = positive(1.5, "in units of sigma")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,16 @@
 """Driving a search: each generation is scored as one batch of episodes."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 
 from steepest import seeds, trees
+from steepest.batch import Episodes
 from steepest.errors import SteepestError
+from steepest.estimators.score import centred_ranks
 from steepest.methods import searches
-from steepest.methods.search_settings import SearchMethod
+from steepest.methods.search_settings import ARS, SearchMethod
 from steepest.policy import normaliser
 from steepest.policy.controller import ControllerActor
 from steepest.policy.network import Weights
@@ -17,57 +20,112 @@ from steepest.training.driver import Candidate, Driver, EpisodeBudget, Report
 from steepest.training.start import Start
 from steepest.trees import Array
 
+_BONUS_SHARE = 0.9
+_OFFSET_SHARE = 0.1
+_AGREEMENT = 0.5  # The rank correlation to aim for.
+_MAX_ROUNDS = 16
+_AVERAGED = 0.2  # About this share of the generations, the latest, make up the average.
+_OUTCOMES = ("returns", "lengths", "failed", "cut")
+
 
 class SearchDriver(Driver):
     def __init__(self, settings: SearchMethod, start: Start, rollouts: Rollouts, seed: int) -> None:
-        self._name, self._start, self._rollouts, self._seed = settings.name, start, rollouts, seed
+        self._settings, self._start, self._rollouts, self._seed = settings, start, rollouts, seed
         self.description = f"{settings.name} ({start.actor})"
-        actor, sigma = start.actor, settings.sigma or default_sigma(start)
+        actor, sigma = start.actor, settings.sigma or default_sigma(settings, start)
         low, high = -np.inf, np.inf
         if isinstance(actor, ControllerActor):
             if not actor.controller.start.size:
                 raise SteepestError("This Controller has no parameters to tune.")
             sigma, low, high = sigma * actor.controller.scale, actor.controller.low, actor.controller.high
+        elif isinstance(settings, ARS) and not actor.hidden and actor.bias and actor.actions.continuous:
+            # Offsets that wander as far as the gains would pin the actions at their bounds.
+            sigma = sigma * np.where(np.arange(actor.size) < actor.size - actor.actions.outputs, 1.0, _OFFSET_SHARE)
         self._search = searches.create(settings, start.weights.params.astype(float), sigma, low, high, seed)
-        self._scenarios = settings.episodes or default_scenarios(rollouts.task)
+        self._scenarios = settings.episodes or default_scenarios(rollouts.task, start)
         self._budget = EpisodeBudget(rollouts.task, self._search.population * self._scenarios)
         self._adapts = start.adapts and settings.normalise
         self._moments = normaliser.empty(len(start.weights.gain))
+        self._rounds, self._first_pay, self._average = 1.0, math.nan, self._search.x
 
     @property
     def cost(self) -> int:
-        return self._budget.cost
+        return self._budget.cost * round(self._rounds)
+
+    def fits(self, remaining: int) -> bool:
+        """The last generation makes do with fewer rounds."""
+        return self._budget.cost <= remaining
 
     def advance(self, remaining: int, progress: float) -> Report:
-        search, scenarios = self._search, self._scenarios
-        shared = seeds.draw(seeds.generator(self._seed, seeds.Purpose.SEARCH, search.generation, 1), scenarios)
-        episodes = self._rollouts.play(
-            self._start.actor,
-            self._weights(np.repeat(search.ask(), scenarios, axis=0)),
-            np.tile(shared, search.population),
-            seeds.Purpose.SEARCH,
-            limit=self._budget.limit(remaining),
-            measure=self._adapts,
-        )
-        self._budget.note(episodes)
-        search.tell(episodes.fitness().reshape(-1, scenarios).mean(axis=1))
-        if episodes.inputs:
-            self._moments = normaliser.merge(np, self._moments, normaliser.pool(np, episodes.inputs))
-        means = episodes.returns.reshape(-1, scenarios).mean(axis=1)
-        return Report.of(episodes, float(np.quantile(means, 0.75)), {"method": self._name})
+        episodes = self._play(self._search.ask(), remaining)
+        shifted = episodes._replace(returns=episodes.returns - self._survival_bonus(episodes) * episodes.lengths)
+        fitness = self._by_candidate(shifted.fitness())
+        self._search.tell(fitness.mean(axis=1))
+        self._average = self._average + (self._search.x - self._average) / (1 + _AVERAGED * self._search.generation)
+        if self._settings.episodes is None and self._scenarios > 1:
+            self._rounds = next_rounds(self._rounds, fitness)
+        level = float(np.quantile(self._by_candidate(episodes.returns).mean(axis=1), 0.75))
+        return Report.of(episodes, level, {"method": self._settings.name})
 
     def candidate(self) -> Candidate:
-        return Candidate(self._name, self._start.actor, self._weights(self._search.x))
+        return Candidate(self._settings.name, self._start.actor, self._weights(self._search.x))
+
+    def candidates(self) -> list[Candidate]:
+        """Under noisy returns a search wanders about its optimum, and its recent average lies closer."""
+        latest = self.candidate()
+        return [latest, latest._replace(weights=self._weights(self._average))]
 
     def snapshot(self) -> dict[str, Array]:
-        return trees.flatten((self._search.state, self._search.generation, self._moments, self._budget.longest))
+        numbers = (self._search.generation, self._budget.longest, self._rounds, self._first_pay)
+        return trees.flatten((self._search.state, self._moments, self._average, np.array(numbers)))
 
     def restore(self, saved: Mapping[str, Array]) -> bool:
-        self._search.state, generation, self._moments, longest = trees.refill(
-            (self._search.state, 0, self._moments, 0), saved
-        )
+        template = (self._search.state, self._moments, 0, 0)
+        self._search.state, self._moments, self._average, numbers = trees.refill(template, saved)
+        generation, longest, self._rounds, self._first_pay = numbers.tolist()
         self._search.generation, self._budget.longest = int(generation), int(longest)
         return True
+
+    def _play(self, points: Array, remaining: int) -> Episodes:
+        """Every candidate meets the same scenarios. More come as further rounds, so no shape ever changes."""
+        rng = seeds.generator(self._seed, seeds.Purpose.SEARCH, self._search.generation, 1)
+        weights = self._weights(np.repeat(points, self._scenarios, axis=0))
+        rounds: list[Episodes] = []
+        while len(rounds) < round(self._rounds) and self.fits(remaining):
+            played = self._rollouts.play(
+                self._start.actor,
+                weights,
+                np.tile(seeds.draw(rng, self._scenarios), len(points)),
+                seeds.Purpose.SEARCH,
+                limit=self._budget.limit(remaining),
+                measure=self._adapts,
+            )
+            self._budget.note(played)
+            if played.inputs:
+                self._moments = normaliser.merge(np, self._moments, normaliser.pool(np, played.inputs))
+            rounds.append(played)
+            remaining -= played.steps
+        joined = {name: np.concatenate([getattr(part, name) for part in rounds]) for name in _OUTCOMES}
+        return rounds[0]._replace(**joined, inputs=None, faults=sum((part.faults for part in rounds), ()))
+
+    def _by_candidate(self, outcomes: Array) -> Array:
+        """`[candidates, scenarios]`, from one value for each episode of each round."""
+        return np.hstack(outcomes.reshape(-1, self._search.population, self._scenarios))
+
+    def _survival_bonus(self, episodes: Episodes) -> float:
+        """What a step pays for nothing. Left in, it teaches a search to stand still.
+
+        The estimate is most of what a step paid the first, aimless generation. It stays below what a step
+        pays now, so surviving is never made to look like a loss.
+        """
+        if self._settings.survival_bonus is not None:
+            return self._settings.survival_bonus
+        if self._start.warm or self._rollouts.task.termination != "neutral":
+            return 0.0
+        pay = float(np.median(episodes.returns / episodes.lengths))
+        if math.isnan(self._first_pay):
+            self._first_pay = pay
+        return _BONUS_SHARE * max(min(self._first_pay, pay), 0.0)
 
     def _weights(self, params: Array) -> Weights:
         weights = self._start.weights._replace(params=params.astype(self._start.weights.params.dtype))
@@ -76,14 +134,28 @@ class SearchDriver(Driver):
         return weights
 
 
-def default_sigma(start: Start) -> float:
+def default_sigma(settings: SearchMethod, start: Start) -> float:
     """A perturbation that moves each output by a like amount, however many inputs there are."""
-    if isinstance(start.actor, ControllerActor):
-        return 0.3
-    widest = max(rows for rows, _ in start.actor.shapes)
-    return float(0.3 / np.sqrt(widest))
+    actor = start.actor
+    sigma = 0.3 if isinstance(actor, ControllerActor) else 0.3 / math.sqrt(max(rows for rows, _ in actor.shapes))
+    if not isinstance(settings, ARS):
+        return sigma
+    # Its sigma never adapts, and blurs the optimum. Only a small policy whose actions saturate gains from a wide one.
+    if isinstance(actor, ControllerActor) or start.warm or not actor.actions.bounded.all():
+        return sigma / 5
+    return float(np.clip(3 / actor.size, sigma / 2, 2 * sigma))
 
 
-def default_scenarios(task: Task) -> int:
+def default_scenarios(task: Task, start: Start) -> int:
     """A short episode says little about a candidate, and a task that can fail needs its hard cases met."""
-    return int(np.clip(400 // task.horizon, 4 if task.termination == "failure" else 1, 8))
+    least = 4 if task.termination == "failure" else 2 if start.warm else 1
+    return int(np.clip(400 // task.horizon, least, 8))
+
+
+def next_rounds(rounds: float, fitness: Array) -> float:
+    """More rounds while two halves of the scenarios disagree on the candidates' order, and fewer while they agree."""
+    first, second = (centred_ranks(half.mean(axis=1)) for half in np.array_split(fitness, 2, axis=1))
+    size = math.sqrt((first @ first) * (second @ second))
+    if size == 0:
+        return rounds
+    return float(np.clip(rounds * math.exp(0.3 * (_AGREEMENT - first @ second / size)), 1, _MAX_ROUNDS))

@@ -14,6 +14,7 @@ from steepest.trees import Array
 Settings = TypeVar("Settings", bound=SearchMethod)
 
 MAX_GENERATION_NUMBERS = 500_000_000
+_LARGEST = 1e140  # Of a value, so that a generation's variance is finite.
 
 
 class Search(abc.ABC, Generic[Settings]):
@@ -26,9 +27,9 @@ class Search(abc.ABC, Generic[Settings]):
     state: Any
 
     def __init__(self, settings: Settings, x0: Array, sigma: Array, low: Array, high: Array, seed: int) -> None:
-        self.settings, self.size, self.generation = settings, len(x0), 0
-        self._x0, self._seed = x0, seed
-        self._sigma, self._low, self._high = (np.broadcast_to(part, x0.shape) for part in (sigma, low, high))
+        self.settings, self.size, self.generation = settings, x0.size, 0
+        self._x0, self._shape, self._seed = x0.ravel(), x0.shape, seed
+        self._sigma, self._low, self._high = (np.broadcast_to(part, x0.shape).ravel() for part in (sigma, low, high))
         self._asked: Array | None = None
         if self.population * self.size > MAX_GENERATION_NUMBERS:
             raise SteepestError(
@@ -54,12 +55,12 @@ class Search(abc.ABC, Generic[Settings]):
 
     @property
     def x(self) -> Array:
-        """The point that the search recommends now. It is never simply the luckiest sample."""
-        return self._place(self.state.mean)
+        """The point that the search recommends now: its centre or, where it only selects, its leader."""
+        return self._place(self.state.mean).reshape(self._shape)
 
     def ask(self) -> Array:
         self._asked = self.propose(seeds.generator(self._seed, seeds.Purpose.SEARCH, self.generation))
-        return self._place(self._asked)
+        return self._place(self._asked).reshape(-1, *self._shape)
 
     def tell(self, values: Any) -> None:
         """NaN and infinite values count as worse than any other."""
@@ -68,7 +69,7 @@ class Search(abc.ABC, Generic[Settings]):
         values = np.array(values, float)
         if values.shape not in ((self.population,), (self.population, 1)):
             raise SteepestError(f"tell() needs {self.population} values, one for each point, not shape {values.shape}.")
-        values, finite = values.ravel(), np.isfinite(values.ravel())
+        values, finite = values.ravel().clip(-_LARGEST, _LARGEST), np.isfinite(values.ravel())
         if finite.any() and not finite.all():
             worst = values[finite].min()
             values[~finite] = worst - (np.ptp(values[finite]) or abs(worst) or 1.0)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steepest.estimators.score import centred_ranks, estimate, mean_of_others
+from steepest.estimators.score import centred_ranks, estimate, is_flat, mean_of_others
 from steepest.methods.search_settings import ARS, ES, FD
 from steepest.methods.searches.base import Search
 from steepest.trees import Array
@@ -88,9 +88,11 @@ class RandomSearch(Search[ARS]):
 
     def learn(self, z: Array, values: Array) -> Point:
         pairs = self.settings.directions
-        top = np.argsort(-values.reshape(2, pairs).max(0), kind="stable")[: self.settings.top or -(-pairs // 2)]
+        top = np.argsort(-values.reshape(2, pairs).max(0), kind="stable")[: self.settings.top]
         kept = np.concatenate([top, top + pairs])
         values = values[kept]
+        if is_flat(np, values):
+            return Point(self.state.mean)
         slope, _ = gaussian_gradient(z[kept] - self.state.mean, values, values.mean())
         return Point(self.state.mean + 2 * self.settings.step_size * slope / (values.std() or 1.0))
 
