@@ -24,6 +24,7 @@ from steepest.study.subject import NOISY, Subject
 from steepest.trees import Array
 
 _BLOCK = 512  # Rows of one compiled call: episodes of any length then share a program.
+_LAMBDA = 0.95
 _CRITIC_ROWS = 16_384
 _CRITIC_WIDTH = 64
 _CRITIC_PHASES = ((10, 3e-3), (3, 3e-4))  # Epochs and step size.
@@ -56,14 +57,14 @@ REFERENCE = Weighting("to_go", "value")
 
 
 def every_weighting(subject: Subject) -> list[Weighting]:
-    """The unbiased ones, and then those with the γ and λ that training would use on this task."""
+    """The unbiased ones, and then GAE and those with the γ that training would use on this task."""
     task, learner = subject.rollouts.task, _learner(subject)
-    gamma, lam = dataclasses.replace(learner, finite_horizon=task.finite_horizon).gamma, learner.settings.gae_lambda
+    gamma = dataclasses.replace(learner, finite_horizon=task.finite_horizon).gamma
     found = [Weighting(kind, baseline) for kind in ("whole", "to_go") for baseline in ("none", "constant", "value")]
     found.insert(-1, Weighting("to_go", "time"))  # On whole returns it is the constant one, near enough.
     if gamma < 1:
         found += [Weighting("to_go", "value", gamma, discount_steps=kept) for kept in (True, False)]
-    return [*found, Weighting("gae", "value", gamma, lam)]
+    return [*found, Weighting("gae", "value", gamma, _LAMBDA)]
 
 
 class Critics(NamedTuple):

@@ -9,6 +9,7 @@ import threadpoolctl
 
 from steepest.errors import SteepestError, finite_number, whole_number
 from steepest.methods.learner_settings import REINFORCE
+from steepest.methods.search_settings import ES
 from steepest.policy.controller import ControllerActor
 from steepest.policy.network import Network
 from steepest.policy.policy import Policy
@@ -62,8 +63,8 @@ def gradients(
     given = start.interpret(policy, resolved) or Linear()
     begun = start.warm(given) if isinstance(given, Policy) else start.fresh(given, resolved, seed)
     _check_size(begun, resolved)
-    weights = begun.weights._replace(spread=_spread(begun, _noise("action_std", action_std)))
-    sigma = _noise("sigma", sigma) or default_sigma(begun)
+    weights = begun.weights._replace(spread=_spread(begun, resolved, _noise("action_std", action_std)))
+    sigma = _noise("sigma", sigma) or default_sigma(ES(), begun)
     with (
         threadpoolctl.threadpool_limits(1, "blas"),
         open_rollouts(resolved, begun.actor, workers, 6 * (budget or 40_000)) as rollouts,
@@ -103,14 +104,16 @@ def _noise(name: str, given: float | None) -> float | None:
     return None if given is None else float(given)
 
 
-def _spread(begun: Start, action_std: float | None) -> Any:
+def _spread(begun: Start, task: Task, action_std: float | None) -> Any:
     """A policy that no learner trained has a spread of ones, which is no choice of anyone's."""
     spread = begun.weights.spread.copy()
     stds = spread[: begun.actor.actions.continuous]
     if action_std and not len(stds):
         raise SteepestError("action_std needs a network with continuous actions.")
-    if action_std or (stds == 1).all() or not stds.all():
-        stds[:] = action_std or REINFORCE().initial_std
+    if len(stds) and (action_std or (stds == 1).all() or not stds.all()):
+        from steepest.training.learning import learner_for  # A Controller's study needs no JAX.
+
+        stds[:] = action_std or learner_for(REINFORCE(), begun, task).settings.initial_std
     return spread
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,9 @@ def claim(path: Path) -> None:
     with storage.writing(path):
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise SteepestError(f"{path} is not an empty folder, and a study overwrites nothing. Choose another.")
+        nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise SteepestError(f"Cannot write {path}: {nearest} is not a folder that can be written to.")
 
 
 def write(study: Study, path: Path) -> None:
