@@ -36,10 +36,19 @@ def comparison(tasks, target=None, untrained=0.0):
         for entry, runs in entries.items()
         for seed, run in enumerate(runs)
     }
-    arenas = {task: Arena({"args": {}}, 10_000, 2, untrained) for task in tasks}
+    arenas = {task: Arena({"args": {}}, 10_000, 2, 250, untrained) for task in tasks}
     entries = {key.entry: {"method": key.entry, "settings": {}} for key in outcomes}
     terms = Terms(arenas, entries, max(key.seed for key in outcomes) + 1, target)
     return Comparison(terms, outcomes, {task: {} for task in tasks}, 0.05, None)
+
+
+def false_separations(seeds, entries, trials):
+    """For each shape of distribution, in how many comparisons of equal methods any pair was separated."""
+    rng = np.random.default_rng([seeds, entries])
+    return [
+        sum((statistics.p_values(draw(rng, (entries, 1, seeds))) <= statistics.LEVEL).any() for _ in range(trials))
+        for draw in SHAPES.values()
+    ]
 
 
 def around(centre, spread, seeds=10):
@@ -87,11 +96,7 @@ def test_the_permutation_test_bounds_welchs_from_below():
 
 @pytest.mark.parametrize(("seeds", "entries"), list(itertools.product([3, 5, 10], [2, 3, 5])))
 def test_equal_methods_are_separated_no_more_often_than_the_level(seeds, entries):
-    rng, trials = np.random.default_rng([seeds, entries]), 200
-    false = [
-        sum((statistics.p_values(draw(rng, (entries, 1, seeds))) <= statistics.LEVEL).any() for _ in range(trials))
-        for draw in SHAPES.values()
-    ]
+    false = false_separations(seeds, entries, trials := 200)
     assert max(false) <= stats.binom.ppf(0.995, trials, statistics.LEVEL)
     assert sum(false) <= stats.binom.ppf(0.99, 3 * trials, statistics.LEVEL)
 
@@ -134,11 +139,25 @@ def test_the_simplest_is_as_good_only_if_shown_to_be(centre, spread, as_good):
     assert (simplest.entry, simplest.as_good) == ("ars", as_good)
 
 
-@pytest.mark.parametrize("runs", [([500.0] * 5, [500.0] * 5), ([500.0, 501.0], [9.0, 9.1]), ([500.0], [9.0])])
+@pytest.mark.parametrize(
+    "runs",
+    [
+        ([500.0] * 5, [500.0] * 5),
+        ([500.0, 501.0], [9.0, 9.1]),
+        ([500.0], [9.0]),
+        (around(500.01, 1e-6), around(500, 1e-6)),
+    ],
+)
 def test_ties_and_too_few_seeds_name_no_winner(runs):
     result = comparison({"task": dict(zip(["ppo", "ars"], runs, strict=True))})
     assert result.contests["return"].winner is None
     assert "cannot separate" in result.findings[0]
+
+
+def test_a_lead_shorter_than_the_gap_between_validations_wins_nothing():
+    result = comparison({"task": {"ars": [outcome(100, 1000)] * 10, "ppo": [outcome(100, 1024)] * 10}})
+    assert result.summary()["winners"] == dict.fromkeys(["return", "samples", "time"])
+    assert "Within 5% of ars: ppo." in result.verdict
 
 
 def test_misses_count_as_misses():
@@ -187,3 +206,10 @@ def test_tasks_count_alike_whatever_their_scale():
 @pytest.mark.parametrize(("best", "untrained", "unit"), [(3000, 100, 2900), (-50, -1e9, 50), (0, -7, 7), (0, 0, 1)])
 def test_the_unit_of_a_score(best, untrained, unit):
     assert scoring.score_unit(best, untrained) == unit
+
+
+if __name__ == "__main__":  # The table in docs/comparing.md.
+    for seeds in (3, 5, 10):
+        print(
+            seeds, *(f"{max(false_separations(seeds, entries, 2000)) / 2000:.1%}" for entries in (2, 3, 5)), sep=" | "
+        )

@@ -78,6 +78,13 @@ def test_close_ticks_get_labels_that_differ():
     assert labels[:2] == ["350", "350.0002"]
 
 
+@pytest.mark.parametrize("level", [0.0, 1.0])
+def test_the_labels_of_close_levels_stay_apart_and_in_view(level):
+    drawing = charts.draw(Chart("", "", "", [Series("", [0, 1], [0, 1])], levels=[(name, level) for name in "abc"]))
+    heights = [height for *_, height in drawing["levels"]]
+    assert min(np.diff(heights)) >= 12 and charts.TOP + 10 < heights[0] < heights[-1] < charts.BOTTOM
+
+
 def test_equal_axes_keep_a_circle_round():
     angle = np.linspace(0, 2 * np.pi, 41)
     drawing = charts.draw(Chart("", "", "", [Series("", np.cos(angle), np.sin(angle))], equal_axes=True))
@@ -88,18 +95,20 @@ def test_equal_axes_keep_a_circle_round():
 @given(st.lists(st.tuples(*[st.floats() | st.none()] * 3), max_size=5), st.booleans(), st.booleans())
 def test_any_numbers_are_drawn_inside_the_chart(rows, log_x, log_y):
     x, y, low = ([row[column] for row in rows] for column in range(3))
-    series = [Series("", x, y, low, y)]
-    drawing = charts.draw(Chart("", "", "", series, log_x, log_y))
+    drawing = charts.draw(Chart("", "", "", [Series("", x, y, low, y)], log_x, log_y))
     drawn = points(drawing["shapes"][0]["line"])
     assert ((drawn >= [charts.LEFT, charts.TOP]) & (drawn <= [charts.RIGHT, charts.BOTTOM])).all()
     assert 1 <= len(drawing["y_ticks"]) <= 9
-    assert np.isfinite(charts.visible_range(series) or 0).all()
 
 
 def test_a_vast_first_cost_does_not_flatten_the_curve():
-    assert charts.visible_range([Series("", range(50), np.linspace(0, 3000, 50))]) is None
-    low, high = charts.visible_range([Series("", range(50), [-1e9, *np.linspace(-300, -100, 49)])])
-    assert -2000 < low < -300 and high >= -100
+    def chart(*returns):
+        return charts.costs_on_log_axis(Chart("", "", "", [Series("", [0, 1, 2], returns)], levels=[("", -50.0)]))
+
+    assert not chart(-1e9, 5, 3000).log_y and not chart(-120, -110, -100).log_y
+    costs = chart(-1e9, None, -100)
+    assert costs.log_y and costs.levels == [("", 50)]
+    np.testing.assert_equal(costs.series[0].y, [1e9, np.nan, 100])
 
 
 def test_csv_keeps_numbers_exact_and_formulas_inert():

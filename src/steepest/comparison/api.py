@@ -49,7 +49,7 @@ def compare(
     Args:
         methods: Each a name, a variant such as "ppo:policy=linear,epochs=4", a settings object, or a pair of one
             of those and a policy. By default a natural gradient, PPO, ARS, CMA-ES and nominal control if it applies.
-        seeds: How many: each run is the one that `train` makes with seed 0, 1, ...
+        seeds: How many: each run trains as `train` does with seed 0, 1, ...
         steps: Every run's budget, which it spends whole. By default 500 episodes' worth, within 50,000 to 500,000.
         target: The return to count steps and seconds to. By default it lies 10% short of the best entry's.
         references: Fixed controllers (whatever `evaluate` takes) or plain returns; or for each, {task label: that}.
@@ -93,7 +93,7 @@ def compare(
                 if callback:
                     callback(job.key, outcome, len(outcomes), total)
         in_order = {key: outcomes[key] for key in terms.runs()}
-        comparison = Comparison(terms, in_order, levels, margin, folder and folder.path)
+        comparison = Comparison(terms, in_order, levels, margin, folder.path if folder else None)
         if folder:
             report.write(comparison, folder)
         return comparison
@@ -157,7 +157,14 @@ def _reference_label(reference: Any) -> str:
 
 def _job(key: Key, terms: Terms, threads: int, folder: ComparisonFolder | None) -> Job:
     arena = terms.tasks[key.task]
-    return Job(key, arena.steps, arena.episodes, threads, folder and folder.run_folder(key).resolve())
+    return Job(
+        key,
+        arena.steps,
+        arena.episodes,
+        arena.validate_every,
+        threads,
+        folder.run_folder(key).resolve() if folder else None,
+    )
 
 
 def _survey(pool: Workers, todo: Sequence[Job], terms: Terms) -> None:

@@ -91,4 +91,4 @@ def _describe(policy: Linear | MLP | Policy | None) -> dict[str, Any] | None:
     if isinstance(policy, Policy):
         digest = hashlib.sha256(b"".join(array.tobytes() for array in policy.weights))
         return {"start": str(policy.actor), "weights": digest.hexdigest()[:16]}
-    return policy and {"hidden": list(policy.hidden), "history": policy.history}
+    return None if policy is None else {"hidden": list(policy.hidden), "history": policy.history}

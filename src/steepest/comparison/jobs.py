@@ -32,6 +32,7 @@ class Job(NamedTuple):
     key: Key
     steps: int
     episodes: int
+    validate_every: int
     threads: int
     out: Path | None
 
@@ -112,7 +113,8 @@ def _run(task: Task, entry: Entry, job: Job) -> tuple[Outcome, Policy]:
         controller = entry.policy if isinstance(entry.policy, Controller) else None
         trained = resume(job.out, task, workers=job.threads, method=entry.method, controller=controller)
     else:
-        trained = train(task, entry.method, entry.policy, job.steps, None, job.key.seed, job.threads, job.out)
+        recipe = (task, entry.method, entry.policy, job.steps, None, job.key.seed)
+        trained = train(*recipe, workers=job.threads, out=job.out, validate_every=job.validate_every)
     if trained.stopped == "interrupted":
         raise KeyboardInterrupt
     best, last = trained.policy, trained.last_policy

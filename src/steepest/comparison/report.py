@@ -11,7 +11,7 @@ from steepest.comparison import statistics
 from steepest.comparison.folder import ComparisonFolder
 from steepest.comparison.result import Comparison, Row
 from steepest.comparison.scoring import DEFAULT_TARGET_SCORE
-from steepest.reports.charts import Chart, Series, visible_range
+from steepest.reports.charts import Chart, Series, costs_on_log_axis
 from steepest.reports.page import FILE_NAME, Page, Section
 from steepest.reports.tables import Table, printable, show
 from steepest.trees import Array
@@ -31,7 +31,8 @@ _METHOD = (
     _NORMALISATION + " The margin is on this scale.",
     "Curves follow the policy that a run would have delivered by then. They come from its validations, stretched "
     "to end at its return on the evaluation episodes. Steps and seconds to the target are medians over all seeds, "
-    "misses included. Seconds leave out start-up, which is mostly compilation and is paid once for many seeds.",
+    "misses included. A lead shorter than the gap between validations wins nothing. Seconds include validation, "
+    "and leave out start-up, which is mostly compilation and is paid once for many seeds.",
 )
 
 
@@ -92,7 +93,7 @@ def _standings(comparison: Comparison, task: str, brief: bool) -> Table:
         rows.append([label, "reference", show(value), *[""] * (len(cells) - 3)])
     arena, chosen = terms.tasks[task], "" if terms.target is not None else f" (a score of {DEFAULT_TARGET_SCORE})"
     caption = (
-        f"{task}: {terms.seeds} seeds of {arena.steps:,} steps, scored on {arena.episodes} episodes. "
+        f"{task}: {terms.seeds} seed{'s' * (terms.seeds > 1)} of {arena.steps:,} steps, scored on {arena.episodes:,} episodes. "
         f"Target {show(board.target)}{chosen}, margin {show(comparison.margin * board.unit)}."
     )
     return Table(list(cells), rows, caption)
@@ -152,11 +153,11 @@ def _settings(comparison: Comparison) -> list[Table]:
         for label, entry in terms.entries.items()
         for settings in [entry["settings"].items()]
     ]
-    tasks = [[label, arena.identity["args"] or None, arena.untrained] for label, arena in terms.tasks.items()]
+    tasks = [[label, a.identity["args"] or None, a.validate_every, a.untrained] for label, a in terms.tasks.items()]
     versions = sorted({pair for run in comparison.outcomes.values() for pair in run.versions.items()})
     return [
         Table(["entry", "policy", "method", "settings"], entries, "A setting of None is chosen to suit the task."),
-        Table(["task", "arguments", "untrained return"], tasks),
+        Table(["task", "arguments", "steps between validations", "untrained return"], tasks),
         Table(["library", "version"], versions),
     ]
 
@@ -173,16 +174,9 @@ def _curves(comparison: Comparison, task: str, axis: str) -> Chart:
             label = _with_policy(comparison, entry, task)
             series.append(Series(label, grid, statistics.iqm(values), low, high, colour=index))
     levels = [("target", board.target), *comparison.references[task].items()]
-    return Chart(
-        f"Return against {axis}",
-        axis,
-        "return",
-        series,
-        log_x=axis == "seconds",
-        levels=levels,
-        y_range=visible_range(series, levels),
-        caption="Lines are IQMs over seeds. Bands hold the middle half of the seeds.",
-    )
+    caption = "Lines are IQMs over seeds. Bands hold the middle half of the seeds."
+    chart = Chart(f"Progress against {axis}", axis, "return", series, axis == "seconds", levels=levels, caption=caption)
+    return costs_on_log_axis(chart)
 
 
 def _held(curve: Array, column: int, grid: Array) -> Array:

@@ -51,7 +51,8 @@ class Comparison:
         failed = [key for key, outcome in self.outcomes.items() if outcome.error]
         if len(failed) == len(self.outcomes):
             return [f"Every run failed, so there is no verdict. The first: {self.outcomes[failed[0]].error}"]
-        lines = [self.contests["return"].text]
+        close = verdict.close_behind(list(self.terms.entries), self._stacked("scores"), self.margin)
+        lines = [self.contests["return"].text + close]
         if any(np.isfinite(board.steps).any() for board in self.boards.values()):
             lines += [self.contests["samples"].text, self.contests["time"].text]
         else:
@@ -76,11 +77,10 @@ class Comparison:
     @functools.cached_property
     def contests(self) -> dict[str, Contest]:
         """By "return", by "samples" and by "time"."""
-        labels = list(self.terms.entries)
         return {
-            "return": verdict.contest(labels, self._stacked("scores"), "return"),
-            "samples": verdict.contest(labels, self._speeds("steps"), "samples to the target"),
-            "time": verdict.contest(labels, self._speeds("seconds"), "time to the target"),
+            "return": verdict.contest(list(self.terms.entries), self._stacked("scores"), "return"),
+            "samples": self._race("steps", "samples to the target"),
+            "time": self._race("seconds", "time to the target"),
         }
 
     @functools.cached_property
@@ -166,12 +166,15 @@ class Comparison:
     def _stacked(self, field: str) -> Array:
         return np.stack([getattr(board, field) for board in self.boards.values()], axis=1)
 
-    def _speeds(self, cost: str) -> Array:
-        speeds = []
+    def _race(self, cost: str, measure: str) -> Contest:
+        """A run may have reached the target at any time since the validation before."""
+        seen, at_best = [], []
         for task, board in self.boards.items():
-            longest = max(getattr(run, cost) for key, run in self.outcomes.items() if key.task == task)
-            speeds.append(scoring.speed(getattr(board, cost), longest or 1.0))
-        return np.stack(speeds, axis=1)
+            longest = max(getattr(run, cost) for key, run in self.outcomes.items() if key.task == task) or 1.0
+            earlier = np.maximum(1 - self.terms.tasks[task].validate_every / board.steps, 1e-3)
+            seen.append(scoring.speed(getattr(board, cost), longest))
+            at_best.append(scoring.speed(getattr(board, cost) * earlier, longest))
+        return verdict.contest(list(self.terms.entries), np.stack(seen, axis=1), measure, np.stack(at_best, axis=1))
 
     def _standing(self, task: str, entry: str, index: int) -> Row:
         board, finished = self.boards[task], [run for run in self._seeds(task, entry) if not run.error]

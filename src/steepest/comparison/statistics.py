@@ -12,7 +12,7 @@ MIN_SEEDS = 3
 _RESAMPLES = 2000
 _PERMUTATIONS = 999
 _BLOCK = 2**21  # Numbers held at once while resampling.
-_ROUNDING = 1e-18  # A variance under which differences are taken for rounding.
+_LEAST_SPREAD = 1e-3  # Of scores. Runs that agree more closely would make a difference of no consequence certain.
 
 
 class Interval(NamedTuple):
@@ -44,7 +44,7 @@ def improvement(first: Array, second: Array) -> float:
 def welch(scores: Array) -> tuple[Array, Array, Array]:
     """For each pair [i, j]: the mean of i less that of j, its standard error, and Satterthwaite's freedom."""
     tasks, seeds = scores.shape[-2:]
-    parts = (scores.var(-1, ddof=1) + _ROUNDING) / (seeds * tasks**2)
+    parts = np.maximum(scores.var(-1, ddof=1), _LEAST_SPREAD**2) / (seeds * tasks**2)
     mean, variance, squares = scores.mean((-2, -1)), parts.sum(-1), (parts**2).sum(-1)
     total = variance[..., :, None] + variance[..., None, :]
     freedom = total**2 * (seeds - 1) / (squares[..., :, None] + squares[..., None, :])

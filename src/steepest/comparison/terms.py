@@ -19,6 +19,7 @@ class Arena:
     identity: dict[str, Any]
     steps: int
     episodes: int
+    validate_every: int
     untrained: float | None = None
 
 
@@ -36,7 +37,9 @@ class Terms:
 def fresh_arena(task: Task, steps: int | None, episodes: int | None) -> Arena:
     steps = steps or int(np.clip(500 * min(task.horizon, 1000), 50_000, 500_000))
     affordable = min(20_000, steps // 5) // min(task.horizon, 1000)
-    return Arena(task.identity(), steps, episodes or int(np.clip(affordable, 10, 1000)))
+    # `train` paces validation by what a method's steps cost. Here every entry must be looked at equally often.
+    looks = np.clip(2500 // task.horizon, 40, 200) if task.fastest().cheap else np.clip(steps // 25_000, 8, 40)
+    return Arena(task.identity(), steps, episodes or int(np.clip(affordable, 10, 1000)), max(steps // int(looks), 1))
 
 
 def stored_terms(stored: Mapping[str, Any], has_begun: Callable[[Key], bool]) -> Terms | None:

@@ -30,8 +30,12 @@ class Simplest:
     text: str
 
 
-def contest(labels: Sequence[str], scores: Array, measure: str) -> Contest:
+def contest(labels: Sequence[str], scores: Array, measure: str, at_best: Array | None = None) -> Contest:
+    """Where a score is only known to lie between `scores` and `at_best`, a lead within that gap counts for nothing."""
     p = statistics.p_values(scores)
+    if at_best is not None:
+        clear = np.median(scores, 2).mean(1)[:, None] > np.median(at_best, 2).mean(1)[None, :]
+        p = np.where(clear | clear.T, p, 1.0)
     beats = statistics.beats(scores, p)
     ranked = np.argsort(-scores.mean((1, 2)), kind="stable").tolist()
     leaders = [labels[index] for index in ranked if not beats[:, index].any()]
@@ -49,6 +53,16 @@ def contest(labels: Sequence[str], scores: Array, measure: str) -> Contest:
         text = f"no winner. These seeds cannot separate {first} from {listed(rivals, 'or')}."
         text += f" {first} does beat {listed(behind)}." if behind else ""
     return Contest(winner, leaders, p.tolist(), f"By {measure}: {text}")
+
+
+def close_behind(labels: Sequence[str], scores: Array, margin: float) -> str:
+    """A sentence on the entries that are shown to be within the margin of the leader, if any are."""
+    if scores.shape[2] < statistics.MIN_SEEDS:
+        return ""
+    leader = int(scores.mean((1, 2)).argmax())
+    gaps = [statistics.shortfall_bounds(scores, index)[1][leader] for index in range(len(labels))]
+    close = [label for index, label in enumerate(labels) if index != leader and gaps[index] < margin]
+    return f" Within {margin * 100:g}% of {labels[leader]}: {listed(close)}." if close else ""
 
 
 def simplest_index(methods: Sequence[str], parameters: Sequence[float]) -> int:

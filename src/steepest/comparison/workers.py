@@ -36,7 +36,7 @@ def open_workers(groups: Mapping[Group, tuple[Task, Entry]], count: int, cluster
     if not groups or (cluster is None and not can_spread):
         yield _ThisProcess(groups)
         return
-    packed = {group: dask.pack(*pair) for group, pair in groups.items()}
+    packed = {group: dask.pack(task, entry, task.identity()) for group, (task, entry) in groups.items()}
     if cluster is None:
         with contextlib.closing(_Processes(packed, count)) as processes:
             yield processes
@@ -122,7 +122,8 @@ class _Cluster:
 @functools.lru_cache(maxsize=32)
 def _unpack(packed: bytes) -> tuple[Task, Entry]:
     """Kept between jobs: compiled programs are found again by the identity of the task and its functions."""
-    task, entry = cloudpickle.loads(packed)
+    task, entry, identity = cloudpickle.loads(packed)
+    task.identity = identity.copy  # It hashes source files, which a worker may lack.
     return task, entry
 
 

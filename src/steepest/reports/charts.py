@@ -12,6 +12,7 @@ from steepest.trees import Array
 
 LEFT, RIGHT, TOP, BOTTOM = 62, 404, 10, 236  # Edges of the plotting area, as page.html draws it.
 MAX_POINTS = 1000  # Per series; longer ones are thinned evenly.
+_WIDE_RATIO = 8
 _LARGEST = 1e300  # Beyond it, differences overflow.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8e6bd0", "#8c8c3a", "#a0674b", "#777")
 
@@ -91,16 +92,24 @@ def round_values(low: float, high: float) -> Array:
     return np.arange(math.ceil(low / step), math.floor(high / step) + 1) * step
 
 
-def visible_range(series: Sequence[Series], levels: Sequence[tuple[str, float]] = ()) -> tuple[float, float] | None:
-    """A `y_range` for learning curves whose first returns are so low that they would flatten all the others."""
-    curves = [y[~np.isnan(y)] for y in (_scaled(each.y, False) for each in series)]
-    curves = [y for y in curves if len(y)]
-    if not curves:
-        return None
-    everything = np.concatenate([*curves, [level for _, level in levels if math.isfinite(level)]])
-    top, typical = everything.max(), np.median([np.quantile(y, 0.25) for y in curves])
-    floor = top - 4 * max(top - typical, 0.05 * abs(top))
-    return (float(floor), float(top)) if everything.min() < 3 * floor - 2 * top < top and floor < 0 else None
+def costs_on_log_axis(chart: Chart) -> Chart:
+    """A chart of returns, turned into one of costs if they are all negative and the worst would flatten the rest."""
+    columns = [[level for _, level in chart.levels], *(series.y for series in chart.series)]
+    values = np.concatenate([_scaled(column, log=False) for column in columns])
+    values = values[~np.isnan(values)]
+    if not (len(values) and values.min() < _WIDE_RATIO * values.max() < 0):
+        return chart
+
+    def negated(values: ArrayLike | None) -> Array:
+        return None if values is None else -np.asarray(values, float)
+
+    return dataclasses.replace(
+        chart,
+        y_label="cost = −return (lower is better)",
+        log_y=True,
+        series=[dataclasses.replace(s, y=negated(s.y), low=negated(s.high), high=negated(s.low)) for s in chart.series],
+        levels=[(label, -level) for label, level in chart.levels],
+    )
 
 
 def draw(chart: Chart) -> dict[str, Any]:
@@ -133,8 +142,9 @@ def draw(chart: Chart) -> dict[str, Any]:
 def _stacked(levels: list[tuple[str, float]]) -> list[tuple[str, float, float]]:
     """Each level with a height for its label, at which it covers no other."""
     placed, free = [], TOP + 11.0
-    for label, y in sorted(levels, key=lambda level: level[1]):
-        height = y - 4 if y - 4 >= free else max(free, y + 12)
+    for index, (label, y) in enumerate(sorted(levels, key=lambda level: level[1])):
+        lowest = BOTTOM - 3 - 13 * (len(levels) - 1 - index)  # Leaves room for those below.
+        height = min(y - 4 if y - 4 >= free else max(free, y + 12), lowest)
         placed.append((label, y, height))
         free = height + 13
     return placed

@@ -44,4 +44,4 @@ class Page:
 @functools.cache
 def _template() -> jinja2.Template:
     source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
-    return jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    return jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True).from_string(source)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from steepest.reports.charts import Chart, Series, visible_range
+from steepest.reports.charts import Chart, Series, costs_on_log_axis
 from steepest.reports.page import Page, Section
 from steepest.reports.tables import Table, show
 
@@ -74,7 +74,7 @@ def _curve(rows: Rows, checked: Rows, axis: str, levels: list[tuple[str, float]]
         Series("training episodes, with exploration", _column(rows, axis), _column(rows, "return"), colour=5),
         Series("validation", _column(checked, axis), _column(checked, "validation"), style="line+points", colour=1),
     ]
-    return Chart(f"Return against {axis}", axis, "return", series, levels=levels, y_range=visible_range(series, levels))
+    return costs_on_log_axis(Chart(f"Progress against {axis}", axis, "return", series, levels=levels))
 
 
 def _diagnostics(rows: Rows) -> list[Chart]:

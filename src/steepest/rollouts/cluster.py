@@ -53,12 +53,14 @@ class ClusterRollouts(Rollouts):
         if actor != self._actor:
             self._actor, self._packed = actor, self._client.submit(bytes, pack(self._given, actor), pure=False)
         # A compiled program's last bits depend on its batch, so that is never cut.
-        count = 1 if isinstance(self.task, Plant) else int(np.clip(len(self._client.nthreads()), 1, len(seeds)))
+        workers = sorted(self._client.nthreads())[: 1 if isinstance(self.task, Plant) else len(seeds)] or [None]
         futures = []
-        for piece in np.array_split(np.arange(len(seeds)), count):
+        for worker, piece in zip(workers, np.array_split(np.arange(len(seeds)), len(workers)), strict=True):
             own_weights, own_noise = select(weights, noise, piece)
             call = cloudpickle.dumps(((own_weights, seeds[piece], purpose), options | {"noise": own_noise}))
-            futures.append(self._client.submit(_play, self._packed, call, pure=False))
+            # Left to itself, Dask would put every piece on the worker that already holds the task.
+            place = {"workers": worker, "allow_other_workers": True} if worker else {}
+            futures.append(self._client.submit(_play, self._packed, call, pure=False, **place))
         with lost_scheduler_named():
             return join_episodes([future.result() for future in futures])
 
