@@ -38,6 +38,7 @@ FILES = {
     "typed.npz": saved("npz", AS_TYPED | {"continuous": False, "notes": np.array([{}], object)}),
     "plain.mat": saved("mat", PLAIN | {"A": scipy.sparse.csc_matrix(A)}, do_compression=True),
     "typed.mat": saved("mat", AS_TYPED | {"continuous": False, "K": np.ones((3, 2000)), "about": {"by": "me"}}),
+    "workspace.mat": saved("mat", PLAIN | {"b": 0.3, "r": np.ones(50)}),
     "columns.mat": saved("mat", AS_TYPED, oned_as="column", format="4"),
 }
 
@@ -127,6 +128,7 @@ def test_task_arguments_replace_what_the_system_says():
         ({"noise_std": 0, "x0": 0}, "never leaves the origin"),
         ({"horizon": 2.5}, "horizon must be a whole number"),
         ({"continuous": True}, "needs a sample time"),
+        ({"dt": 0}, "give continuous=True"),
         ({"continuous": "no"}, "true or false"),
         ({"continuous": True, "dt": 1e3}, "Shorten dt"),
         ({"state_names": ["one"]}, "state_names must be a list of 2"),
@@ -157,7 +159,7 @@ def test_state_space_models_are_sampled_as_python_control_does():
         (model, {}, "needs a sample time"),
         (sampled, {"dt": 0.1}, "already sampled"),
         (sampled, {"continuous": True}, "is discrete"),
-        (scipy.signal.StateSpace(*matrices), {"continuous": False}, "is continuous"),
+        (model, {"continuous": False}, "is continuous"),
         (control.tf([1], [1, 1]), {}, "state-space form"),
     ]:
         with pytest.raises(SteepestError, match=message):

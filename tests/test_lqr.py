@@ -124,4 +124,6 @@ def test_the_best_gain_does_not_depend_on_units():
         x0_std=system.x0_std * units,
     )
     np.testing.assert_allclose(scaled.best_static_gain * units * 1e3, system.best_static_gain, atol=1e-5)
-    np.testing.assert_allclose(scaled.natural_scales()[0], system.natural_scales()[0] * units)
+    for one in (system, scaled):
+        state_scale, action_scale = one.natural_scales()
+        assert 0.1 < np.abs(one.best_static_gain * state_scale / action_scale[:, None]).max() < 10

@@ -18,7 +18,7 @@ class Evidence(NamedTuple):
     """
 
     triangle: Array
-    count: int
+    rows: int
 
 
 class Model(NamedTuple):
@@ -33,7 +33,7 @@ def no_evidence(states: int, inputs: int) -> Evidence:
 
 def observe(evidence: Evidence, x: Array, u: Array, following: Array) -> Evidence:
     rows = np.concatenate([evidence.triangle, np.column_stack([x, u, following])])
-    return Evidence(np.linalg.qr(rows, mode="r"), evidence.count + len(x))
+    return Evidence(np.linalg.qr(rows, mode="r"), evidence.rows + len(x))
 
 
 def fit(evidence: Evidence, states: int) -> Model:
@@ -42,7 +42,7 @@ def fit(evidence: Evidence, states: int) -> Model:
     sizes = np.linalg.norm(causes, axis=0)
     sizes = np.where(sizes > 0, sizes, 1)  # So that a state in small units is not taken for rounding.
     joint = np.linalg.lstsq(causes / sizes, effects)[0] / sizes[:, None]
-    freedom = max(evidence.count - len(joint), 1)
+    freedom = max(evidence.rows - len(joint), 1)
     noise_std = np.linalg.norm(effects - causes @ joint, axis=0) / np.sqrt(freedom)
     return Model(joint[:states].T, joint[states:].T, noise_std)
 

@@ -21,7 +21,7 @@ from steepest.trees import Array
 DIVERGED = 1e6
 """A state is held at this many times its typical size, so that an unstable rollout stays finite."""
 
-_MAX_COST = OVERFLOW / 10
+_MAX_COST = OVERFLOW / 1000
 _NOISY_STEPS = 20  # How many steps' noise a typical state holds.
 
 
@@ -60,9 +60,11 @@ class LinearSystem(Task):
         if hasattr(A, "A") and hasattr(A, "B"):
             if B is not None:
                 raise SteepestError("A state-space model has its own B. Name the costs: LinearSystem(model, Q=, R=).")
-            state_names = state_names or getattr(A, "state_labels", None)
-            input_names = input_names or getattr(A, "input_labels", None)
+            state_names = getattr(A, "state_labels", None) if state_names is None else state_names
+            input_names = getattr(A, "input_labels", None) if input_names is None else input_names
             A, B, (dt, continuous) = A.A, A.B, _time_base(A, dt, continuous)
+        if isinstance(dt, int | float) and dt == 0:  # How MATLAB and python-control mark continuous time.
+            raise SteepestError("dt is 0. For a continuous-time system, give continuous=True and a sample time as dt.")
         self.dt = None if dt is None else finite_number("dt", dt, positive=True)
         self.A, self.B = linear_matrices.dynamics(A, B)
         if continuous:
@@ -129,16 +131,20 @@ class LinearSystem(Task):
         return fingerprint("LinearSystem", self.B.shape, self.problem, self.x0, self.dt)
 
     def natural_scales(self) -> tuple[Array, Array]:
-        """Bryson's rule backwards: sizes at which each state and input costs what a typical state does.
+        """A state's size is that of its start and noise. Inputs, and states that start at rest, get the size at
+        which they cost what a typical state does: Bryson's rule, backwards.
 
         A and B play no part, so that a model-free method learns nothing of them this way.
         """
-        sizes = np.sqrt(self.x0**2 + self.x0_std**2 + min(self.horizon, _NOISY_STEPS) * self.noise_std**2)
+        start = self.x0**2 + self.x0_std**2
+        sizes = np.sqrt(start + min(self.horizon, _NOISY_STEPS) * self.noise_std**2)
         weights = np.diag(self.Q)
-        charged = weights > 1e-12 * weights.max()
-        level = math.sqrt(np.mean((weights * sizes**2)[charged]) or weights.max() * sizes.max() ** 2)
-        by_cost = level / np.sqrt(np.where(charged, weights, weights.max()))
-        return np.where(charged, by_cost, np.maximum(by_cost, sizes)), level / np.sqrt(np.diag(self.R))
+        costs = weights * sizes**2
+        charged = costs[costs > 1e-12 * costs.max()]
+        level = math.sqrt(charged.mean() if charged.size else weights.max() * sizes.max() ** 2)
+        by_own_weight = (start == 0) & (weights > 1e-14 * weights.max())
+        by_cost = level / np.sqrt(np.where(by_own_weight, weights, weights.max()))
+        return np.maximum(by_cost, sizes), level / np.sqrt(np.diag(self.R))
 
     def assess(self, policy: Any) -> dict[str, Any]:
         """How a policy, a `Controller` or a gain matrix compares with the best gains, and whether it is stable."""
@@ -178,12 +184,14 @@ class LinearSimulations(ArraySimulations):
             x = _each_row(np.concatenate([state["x"], actions], axis=1), self._dynamics)
             if self._noisy:
                 x += system.noise_std * self._draw(slice(None))
-            reach = np.abs(x) / self._ceiling
-            if not reach.max() <= 1:
-                x /= np.maximum(reach.max(axis=1, keepdims=True), 1)
             cost = np.vecdot(_each_row(x, system.Q), x) + np.vecdot(_each_row(actions, system.R), actions)
+            cost, reach = np.minimum(cost, self._dearest), np.abs(x) / self._ceiling
+            if not reach.max() <= 1:
+                # At the ceiling a step costs by its growth alone, so that a search can tell the way to stability.
+                growth = np.maximum(reach.max(axis=1), 1)
+                x, cost = x / growth[:, None], np.where(growth > 1, self._dearest * (1 + np.log(growth)), cost)
         state["x"] = x
-        return Step(x.copy(), -np.minimum(cost, self._dearest), np.zeros(len(x), bool))
+        return Step(x.copy(), -cost, np.zeros(len(x), bool))
 
     def _draw(self, slots: Array) -> Array:
         return seeds.normal(np, seeds.derive(self.state["seed"][slots], self.state["age"][slots]), len(self._system.A))

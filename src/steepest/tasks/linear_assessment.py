@@ -48,7 +48,7 @@ def _exact(system: LinearSystem, gain: Array, history: int) -> dict[str, Any]:
         "episode_cost": cost,
         "excess_episode_cost": _excess(cost, best),
         "long_run_cost": long_run if system.noise_std.any() or not stable else 0.0,
-        "excess_long_run_cost": _excess(long_run, float((system.P * noisy.noise).sum())),
+        "excess_long_run_cost": max(_excess(long_run, float((system.P * noisy.noise).sum())), 0.0),
         "stable": stable,
         "spectral_radius": lqr.spectral_radius(problem.A - problem.B @ gain),
         "exact": True,

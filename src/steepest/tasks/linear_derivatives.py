@@ -111,7 +111,7 @@ class _FlatPlant:
         for leaf, is_float in zip(self._jax.tree.leaves(self.point), self._floats, strict=True):
             leaves.append(x[at : at + leaf.size].reshape(leaf.shape) if is_float else self._jax.numpy.asarray(leaf))
             at += leaf.size * is_float
-        return self._structure.unflatten(leaves)
+        return self._jax.tree.unflatten(self._structure, leaves)
 
     def _step(self, x: Array, u: Array, key: Array) -> Any:
         actions = self._plant.actions
@@ -139,7 +139,7 @@ def _flat_action(plant: Plant, action: Any) -> Array:
         flat = np.concatenate([np.broadcast_to(np.ravel(part), leaf.elements) for leaf, part in parts], dtype=float)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise SteepestError(f"The action to linearize at does not fit the space {actions.space}.") from error
-    near = flat.astype(actions.dtype)
+    near: Array = flat.astype(actions.dtype)
     if not (np.isfinite(flat) & (actions.low <= near) & (near <= actions.high)).all():
         raise SteepestError(f"The action to linearize at, {flat}, is outside the space {actions.space}.")
     return flat

@@ -113,7 +113,8 @@ def _read_mat(path: Path) -> dict[str, Any]:
 
 def _wanted(sizes: Mapping[str, int], limit: int) -> list[str]:
     """The system's variables. A saved workspace holds many others, which are left unread."""
-    wanted = [name for name in sizes if _key(name)]
+    # Where both are there, B is the matrix and b is something else, such as a damping coefficient.
+    wanted = [name for name in sizes if _key(name) == name or (_key(name) and _key(name) not in sizes)]
     for name in wanted:
         if sizes[name] > limit:
             raise SteepestError(f"{name} is too large: the limit is {MAX_DIMENSION:,} states and inputs.")

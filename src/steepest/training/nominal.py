@@ -79,12 +79,16 @@ class NominalDriver(Driver):
         return Candidate(self._settings.name, self._network, as_policy(self._gain, self._system).weights)
 
     def snapshot(self) -> dict[str, Array]:
-        return trees.flatten((self._gain, self._evidence, self._excitation, self._played))
+        return trees.flatten(self._state)
 
     def restore(self, saved: Mapping[str, Array]) -> bool:
-        self._gain, evidence, self._excitation, played = trees.refill((0, self._evidence, 0, 0), saved)
-        self._evidence, self._played = evidence._replace(count=int(evidence.count)), int(played)
+        self._gain, evidence, self._excitation, played = trees.refill(self._state, saved)
+        self._evidence, self._played = evidence._replace(rows=int(evidence.rows)), int(played)
         return True
+
+    @property
+    def _state(self) -> tuple[Array, nominal.Evidence, Array, int]:
+        return self._gain, self._evidence, self._excitation, self._played
 
     def _batch_size(self, remaining: int) -> int:
         if self._settings.episodes:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,7 +12,11 @@ from steepest.policy.export import c99, gains, onnx_graph
 from steepest.policy.loading import NeedsController, load
 from steepest.policy.policy import Policy
 
-_WRITERS = {".c": c99.source, ".onnx": onnx_graph.serialised, ".json": gains.to_json}
+_WRITERS: dict[str, Callable[[Policy], bytes | str]] = {
+    ".c": c99.source,
+    ".onnx": onnx_graph.serialised,
+    ".json": gains.to_json,
+}
 
 
 def export(policy: Policy | str | Path, out: str | Path) -> Path:
