@@ -13,6 +13,7 @@ from steepest.methods import searches
 from steepest.methods.catalogue import METHODS, settings_for
 from steepest.methods.declare import Method
 from steepest.methods.search_settings import SearchMethod
+from steepest.methods.searches.noise import next_rounds
 from steepest.trees import Array
 
 Bounds: TypeAlias = tuple[Any, Any]
@@ -93,15 +94,19 @@ def maximize(
     searcher, budget = search(x0, sigma, method, seed, bounds=bounds), whole_number("evaluations", evaluations)
     goal = math.inf if target is None else finite_number("target", target)
     closing = int(np.clip(_CLOSING_SHARE * budget, *_CLOSING_RANGE))
-    if 1 + searcher.population + closing > budget:
-        least = 1 + searcher.population + int(np.clip(searcher.population / 20, *_CLOSING_RANGE))
+    if 2 + searcher.population + closing > budget:
+        least = 2 + searcher.population + int(np.clip(searcher.population / 20, *_CLOSING_RANGE))
         raise SteepestError(f"{budget:,} evaluations are too few: give {searcher.settings.name} at least {least:,}.")
     objective = _Objective(f, vectorized)
-    best, record = searcher.x, objective(searcher.x[None])[0]
-    confirm_from = 0
-    while objective.count + searcher.population + closing <= budget:
-        points = searcher.ask()
-        values = objective(points)
+    first = objective.repeat(searcher.x, 2)
+    noisy = len(first) == 2 and not is_flat(np, first)
+    best, record, rounds, confirm_from = searcher.x, _mean(first)[0], 1.0, 0
+    while (affordable := (budget - closing - objective.count) // searcher.population) > 0:
+        points, repeats = searcher.ask(), min(2 * round(rounds) if noisy else 1, affordable)
+        measured = np.column_stack([objective(points) for _ in range(repeats)])
+        values = measured[:, 0]
+        if repeats > 1:
+            values, rounds = np.array([_mean(row[np.isfinite(row)])[0] for row in measured]), next_rounds(rounds, measured)
         searcher.tell(values)
         if values.max() > record:
             best, record = points[values.argmax()], values.max()

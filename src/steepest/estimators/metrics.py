@@ -14,13 +14,22 @@ def identity(vector: Tree) -> Tree:
 
 
 def fisher_product(
-    distribution: Callable[[Tree], Any], mean_kl: Callable[[Any, Any], Array], params: Tree
+    distribution: Callable[[Tree], Any], mean_kl: Callable[[Any, Any], Array], params: Tree, *, free: bool = False
 ) -> Callable[[Tree], Tree]:
     """The analytic Fisher matrix, F = Jᵀ M J: the Hessian of the mean KL at `params`.
 
     `distribution(params)` gives a distribution's own parameters (any pytree) for a batch of inputs; J is
     its Jacobian. `mean_kl(p, q)` is the mean KL(p ‖ q) of two such values; M is its Hessian in q at q = p.
+
+    That factoring holds where the KL's slope in q is zero at p: for means, spreads and logits that `mean_kl`
+    normalises itself, but not for probabilities or their logarithms. `free` promises it, and saves
+    differentiating `distribution` twice.
     """
+    if not free:
+        fixed = distribution(params)
+        product: Callable[[Tree], Tree]
+        _, product = jax.linearize(jax.grad(lambda at: mean_kl(fixed, distribution(at))), params)
+        return product
     here, push_forward = jax.linearize(distribution, params)
     pull_back = jax.linear_transpose(push_forward, params)
     _, curvature = jax.linearize(jax.grad(lambda there: mean_kl(here, there)), here)
@@ -48,6 +57,7 @@ def hessian_product(objective: Callable[[Tree], Array], params: Tree) -> Callabl
     flat, unravel = ravel_pytree(params)
     matrix = -jax.hessian(lambda x: objective(unravel(x)))(flat)
     eigenvalues = jax.numpy.linalg.eigvalsh(matrix)
-    damping = jax.numpy.maximum(-2 * eigenvalues[0], 0) + 1e-9 * abs(eigenvalues).max()
+    largest = abs(eigenvalues).max()
+    damping = jax.numpy.maximum(-2 * eigenvalues[0], 0) + jax.numpy.where(largest > 0, 1e-9 * largest, 1)
     matrix += damping * jax.numpy.eye(len(flat), dtype=flat.dtype)
     return lambda vector: unravel(matrix @ ravel_pytree(vector)[0])

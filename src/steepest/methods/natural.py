@@ -40,7 +40,7 @@ class Natural(OnPolicy[NPG]):
             old, new = (distributions.log_prob(jnp, p, samples.action) for p in (before, after))
             rise = samples.share @ jnp.where(samples.share > 0, jnp.expm1(new - old) * samples.weight, 0)
             rise += self.bonus(theta + fraction * step, samples) - self.bonus(theta, samples)
-            return _mean_kl(samples)(before, after), rise
+            return samples.share @ distributions.kl(jnp, before, after), rise
 
         if not isinstance(settings, TRPO):
             return theta + step, None, {"kl": measure(jnp.float32(1))[0]}
@@ -53,13 +53,14 @@ class Natural(OnPolicy[NPG]):
         if settings.metric == "identity":
             return metrics.identity
         if settings.subsample < 1:
-            # One row from each of `kept` equal stretches: none twice, and no need to sort.
+            # One row from each of `kept` equal stretches, which needs no sorting.
             kept = max(round(settings.subsample * count), 1)
             samples = samples.pick(((jnp.arange(kept) + seeds.uniform(jnp, seed, kept)) * count / kept).astype(int))
         if settings.fisher == "sampled":
             return metrics.sampled_fisher_product(lambda at: self.log_prob(at, samples), theta, samples.share)
-        return metrics.fisher_product(lambda at: self.distribution(at, samples.x), _mean_kl(samples), theta)
 
+        def mean_kl(p: Distribution, q: Distribution) -> Array:
+            """The KL is linear in log q. Adding Σq, which is always 1, frees log q and brings out the curvature."""
+            return samples.share @ sum((jnp.exp(logs).sum(1) for logs in q.log_probs), distributions.kl(jnp, p, q))
 
-def _mean_kl(samples: Samples) -> Callable[[Distribution, Distribution], Array]:
-    return lambda p, q: samples.share @ distributions.kl(jnp, p, q)
+        return metrics.fisher_product(lambda at: self.distribution(at, samples.x), mean_kl, theta, free=True)

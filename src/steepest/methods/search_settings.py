@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from steepest.errors import SteepestError
 from steepest.methods.declare import Method, choice, count, number, positive, switch
 
 MAX_POPULATION = 1_000_000
@@ -27,6 +28,12 @@ class ES(SearchMethod):
     standardise: bool = switch(True, "divide by the spread of the returns or ranks")
     step_size: float = positive(1.0, "for the mean")
     spread_step_size: float = number(0.1, "for each parameter's log spread; 0 keeps it fixed")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        alone = self.population == 1 and not self.antithetic and self.baseline != "centre"
+        if alone and (self.ranks or self.baseline == "others"):
+            raise SteepestError("A lone candidate has no rank and no others. Set ranks=false and baseline=none.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,9 +8,9 @@ import numpy as np
 from steepest import seeds, trees
 from steepest.batch import Episodes
 from steepest.errors import SteepestError
-from steepest.estimators.score import centred_ranks
 from steepest.methods import searches
 from steepest.methods.search_settings import ARS, SearchMethod
+from steepest.methods.searches.noise import next_rounds
 from steepest.policy import normaliser
 from steepest.policy.controller import ControllerActor
 from steepest.policy.network import Weights
@@ -22,8 +22,6 @@ from steepest.trees import Array
 
 _BONUS_SHARE = 0.9
 _OFFSET_SHARE = 0.1
-_AGREEMENT = 0.5  # The rank correlation to aim for.
-_MAX_ROUNDS = 16
 _AVERAGED = 0.2  # About this share of the generations, the latest, make up the average.
 _OUTCOMES = ("returns", "lengths", "failed", "cut")
 
@@ -150,12 +148,3 @@ def default_scenarios(task: Task, start: Start) -> int:
     """A short episode says little about a candidate, and a task that can fail needs its hard cases met."""
     least = 4 if task.termination == "failure" else 2 if start.warm else 1
     return int(np.clip(400 // task.horizon, least, 8))
-
-
-def next_rounds(rounds: float, fitness: Array) -> float:
-    """More rounds while two halves of the scenarios disagree on the candidates' order, and fewer while they agree."""
-    first, second = (centred_ranks(half.mean(axis=1)) for half in np.array_split(fitness, 2, axis=1))
-    size = math.sqrt((first @ first) * (second @ second))
-    if size == 0:
-        return rounds
-    return float(np.clip(rounds * math.exp(0.3 * (_AGREEMENT - first @ second / size)), 1, _MAX_ROUNDS))

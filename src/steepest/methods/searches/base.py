@@ -73,7 +73,7 @@ class Search(abc.ABC, Generic[Settings]):
         if finite.any() and not finite.all():
             worst = values[finite].min()
             values[~finite] = worst - (np.ptp(values[finite]) or abs(worst) or 1.0)
-        if finite.any() and not is_flat(np, values):
+        if finite.any() and (len(values) == 1 or not is_flat(np, values)):
             self.state = self.learn(self._asked, values)
         self.generation, self._asked = self.generation + 1, None
 

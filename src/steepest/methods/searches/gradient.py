@@ -51,13 +51,15 @@ class EvolutionStrategy(Search[ES]):
         settings, count = self.settings, self._sampled
         if settings.ranks:
             values = centred_ranks(values)
-        if settings.baseline != "none" or settings.antithetic:
+        # Pairs cancel a constant in the mean's gradient, but the spread's needs a baseline to do the same.
+        kind = "others" if settings.antithetic and settings.baseline == "none" else settings.baseline
+        if kind != "none":
             values = values - values.mean()  # It cancels, and would only cost precision.
         if settings.standardise:
             values = values / (values.std() or 1.0)
-        baseline = values[-1] if settings.baseline == "centre" else 0.0
+        baseline = values[-1] if kind == "centre" else 0.0
         values = values[:count]
-        if settings.baseline == "others":
+        if kind == "others":
             # A mirrored twin is no independent sample, so a pair is left out together.
             groups = values.reshape(2 if settings.antithetic else 1, -1)
             baseline = np.tile(mean_of_others(np, groups.mean(0)), len(groups))
@@ -118,5 +120,7 @@ class FiniteDifferences(Search[FD]):
     def learn(self, z: Array, values: Array) -> Climb:
         differences = values[: self.size] - values[self.size :]
         heading = differences / (np.linalg.norm(differences) or 1.0)
-        stride = np.clip(self.state.stride * np.exp(0.3 * heading @ self.state.heading), 1e-12, 1e12)
+        agreement = heading @ self.state.heading
+        # Shrinking faster than it grows, the stride cannot cycle about a peak.
+        stride = np.clip(self.state.stride * np.exp(min(0.25 * agreement, 0.4 * agreement)), 1e-12, 1e12)
         return Climb(self.state.mean + stride * heading, heading, stride)
