@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import math
 import os
 import signal
 import threading
@@ -19,6 +20,7 @@ from steepest.policy.network import Actor, Weights
 from steepest.rollouts.base import Rollouts
 from steepest.rollouts.host import HostRollouts
 from steepest.rollouts.pieces import join_batches, join_episodes, select
+from steepest.tasks import copying
 from steepest.tasks.base import Task
 from steepest.trees import Array
 
@@ -38,7 +40,7 @@ class ProcessRollouts(Rollouts):
         # One executor each, because a slot's environment must stay in one process.
         self._executors = [worker_pool(1) for _ in range(workers)]
         self._open: list[Array] = []
-        pickled = cloudpickle.dumps(task)
+        pickled = copying.dumps(task)
         with _ctrl_c_ignored():
             self._pending = [
                 executor.submit(_load, pickled, len(slots))
@@ -83,7 +85,9 @@ class ProcessRollouts(Rollouts):
     def close(self) -> None:
         if not self._pending:  # Idle workers can close their environments first.
             with contextlib.suppress(loky.BrokenProcessPool):
-                concurrent.futures.wait([e.submit(_run, "close", (), {}) for e in self._executors], timeout=5)
+                concurrent.futures.wait(
+                    [e.submit(_run, "close", copying.dumps(((), {}))) for e in self._executors], timeout=5
+                )
         for executor in self._executors:
             executor.shutdown(kill_workers=True)
 
@@ -95,17 +99,21 @@ class ProcessRollouts(Rollouts):
     def _call(self, name: str, jobs: Sequence[tuple[Any, ...]], options: Sequence[Mapping[str, Any]] = ()) -> list[Any]:
         try:
             futures = [
-                self._executors[worker].submit(_run, name, job, options[worker] if options else {})
+                self._executors[worker].submit(_run, name, copying.dumps((job, options[worker] if options else {})))
                 for worker, job in enumerate(jobs)
             ]
             self._pending += futures
             for future in concurrent.futures.as_completed(self._pending):
                 future.result()
         except loky.process_executor.TerminatedWorkerError as error:
-            codes = str(error).partition("The exit codes of the workers are")[2].strip().partition("\n")[0]
-            raise WorkerExited(f"The environment ended its worker process; exit code {codes}.") from None
+            raise WorkerExited(f"The environment ended its worker process; exit code {exit_codes(error)}.") from None
         self._pending = []
         return [future.result() for future in futures]
+
+
+def exit_codes(error: Exception) -> str:
+    """From the message of loky's TerminatedWorkerError, which alone has them."""
+    return str(error).partition("The exit codes of the workers are")[2].strip().partition("\n")[0]
 
 
 def worker_pool(count: int, environment: Mapping[str, str] | None = None) -> Any:
@@ -138,6 +146,8 @@ def _serve(parent: int) -> None:
             time.sleep(0.2)
         os._exit(1)
 
+    # loky would take growth for a leak and restart the worker, losing its environments and compiled programs.
+    loky.process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.dup2(2, 1)  # What an environment prints must not end up in the parent's JSON.
     threading.Thread(target=watch, daemon=True).start()
@@ -150,7 +160,8 @@ def _load(pickled_task: bytes, slots: int) -> None:
     _local[:] = [HostRollouts(cloudpickle.loads(pickled_task), threads=1, max_slots=slots)]
 
 
-def _run(name: str, arguments: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
+def _run(name: str, pickled: bytes) -> Any:
+    arguments, options = cloudpickle.loads(pickled)
     try:
         return getattr(_local[0], name)(*arguments, **options)
     except SystemExit as error:

@@ -2,7 +2,9 @@
 
 import functools
 import io
+import marshal
 import pickle
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +26,13 @@ def copier(env: gymnasium.Env[Any, Any]) -> Callable[[], gymnasium.Env[Any, Any]
     return make
 
 
+def dumps(value: Any) -> bytes:
+    """For another process."""
+    buffer = io.BytesIO()
+    _KeepingFileNames(buffer).dump(value)
+    return buffer.getvalue()
+
+
 def can_pickle(value: Any) -> bool:
     try:
         cloudpickle.dumps(value)
@@ -32,7 +41,16 @@ def can_pickle(value: Any) -> bool:
     return True
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _KeepingFileNames(cloudpickle.Pickler):  # type: ignore[misc]
+    """Plain cloudpickle drops the names of source files, which tracebacks need."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+class _Pickler(_KeepingFileNames):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.classes: dict[int, type] = {}

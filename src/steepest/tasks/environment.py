@@ -118,4 +118,8 @@ def _arguments(layer: Any) -> dict[str, Any]:
         from steepest.tasks.mujoco_model import physical_constants
 
         found["model"] = physical_constants(layer.model)
-    return found | {"recorded": vars(layer).get("_saved_kwargs")}
+    made_with = layer.spec.kwargs if layer is layer.unwrapped and layer.spec else vars(layer).get("_saved_kwargs", {})
+    # A list or a dict that the layer keeps may be a log, and `settings` has already judged it.
+    kept = [id(value) for value in vars(layer).values() if isinstance(value, list | dict)]
+    recorded = {name: value for name, value in made_with.items() if name != "render_mode" and id(value) not in kept}
+    return found | {"recorded": recorded}

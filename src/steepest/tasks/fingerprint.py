@@ -46,17 +46,20 @@ def fingerprint(*parts: Any) -> str:
 def settings(instance: Any) -> dict[str, Any]:
     """The present values of the attributes that configure an object, as opposed to holding its state.
 
-    They are its constructor's arguments, its class's constants, and what its constructor computes
-    without a call, which might read a clock or draw a random number.
+    They are its class's constants, its constructor's arguments, and what its constructor computes from
+    those arguments or without a call, which might read a clock or draw a random number.
     """
-    kind = type(instance)
-    arguments = inspect.signature(kind.__init__).parameters
-    names = {name for name in vars(instance) if name.lstrip("_") in arguments}
-    methods = _methods(kind)
-    for node in _nodes(method for method in methods if method.__name__ == "__init__"):
-        if isinstance(node, ast.Assign | ast.AnnAssign) and not any(isinstance(n, ast.Call) for n in ast.walk(node)):
-            names |= _written(ast.walk(node)) & vars(instance).keys()
-    names |= _class_constants(kind).keys()
+    kind, own = type(instance), vars(instance).keys()
+    arguments, methods = list(inspect.signature(kind.__init__).parameters)[1:], _methods(kind)
+    constructor = list(_nodes(method for method in methods if method.__name__ == "__init__"))
+    shared = _class_constants(kind).keys()
+    counters = shared & _written(constructor) - own
+    names = {name for name in own if name.lstrip("_") in arguments} | shared - counters
+    for assignment in (list(ast.walk(node)) for node in constructor if isinstance(node, ast.Assign | ast.AnnAssign)):
+        mentioned = {getattr(node, "id", getattr(node, "attr", "")) for node in assignment}
+        calls = any(isinstance(node, ast.Call) for node in assignment)
+        if mentioned.isdisjoint(counters) and not (calls and mentioned.isdisjoint(arguments)):
+            names |= _written(assignment) & own
     names -= _written(_nodes(method for method in methods if method.__name__ != "__init__"))
     return {name: getattr(instance, name) for name in names - {"env", "render_mode", "metadata"}}
 

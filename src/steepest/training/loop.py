@@ -99,7 +99,7 @@ class Trainer:
         progress.steps += report.steps
         validator.ledger.credit += report.steps * self._driver.effort
         validation = None
-        if validator.is_due(progress.steps):
+        if validator.is_due(progress.steps, report):
             validation = validator.check(self._driver.candidate(), progress.steps)
         self._note_faults([*report.faults])
         self.history.append(
@@ -132,9 +132,10 @@ class Trainer:
 
     def _result(self, stopped: str, folder: RunFolder | None) -> Run:
         best, progress, task = self._validator.best, self._progress, self._rollouts.task
-        assert best is not None
+        validated = self._validator.best_return
+        assert best is not None and validated is not None
         episodes = self._validator.score(best)
-        self._note_faults([])
+        self._note_faults([*episodes.faults])
         notes = list(progress.notes)
         if progress.faults:
             notes.append(
@@ -154,7 +155,7 @@ class Trainer:
             score=float(episodes.returns.mean()),
             returns=episodes.returns,
             failure_rate=float(episodes.failed.mean()),
-            validated=float(np.mean(self._validator.ledger.best_returns)),
+            validated=validated,
             steps=progress.steps,
             evaluation_steps=self._validator.steps + episodes.steps + overhead,
             seconds=self._seconds,

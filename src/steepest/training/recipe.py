@@ -89,7 +89,8 @@ def check_same_task(stored: Mapping[str, Any], task: Task) -> None:
     now = task.identity()
     if stored["source"] and now["source"] and stored["source"] != now["source"]:
         raise SteepestError(f"The source file of {task.label} has changed since this run began.")
-    if stored["fingerprint"] != now["fingerprint"]:
+    other_arguments = stored["name"] and now["name"] and fingerprint(stored["args"]) != fingerprint(now["args"])
+    if other_arguments or stored["fingerprint"] != now["fingerprint"]:
         raise SteepestError(
             f"This run began on {stored['label']} with the arguments {stored['args']}. The task given, "
             f"{task.label} with {now['args']}, differs from that in its class, arguments, wrappers or source."
