@@ -93,7 +93,8 @@ def _standings(comparison: Comparison, task: str, brief: bool) -> Table:
         rows.append([label, "reference", show(value), *[""] * (len(cells) - 3)])
     arena, chosen = terms.tasks[task], "" if terms.target is not None else f" (a score of {DEFAULT_TARGET_SCORE})"
     caption = (
-        f"{task}: {terms.seeds} seed{'s' * (terms.seeds > 1)} of {arena.steps:,} steps, scored on {arena.episodes:,} episodes. "
+        f"{task}: {terms.seeds} seed{'s' * (terms.seeds > 1)} of {arena.steps:,} steps, "
+        f"scored on {arena.episodes:,} episodes. "
         f"Target {show(board.target)}{chosen}, margin {show(comparison.margin * board.unit)}."
     )
     return Table(list(cells), rows, caption)

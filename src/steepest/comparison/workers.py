@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import cloudpickle
+from loky.process_executor import TerminatedWorkerError
 
 from steepest.comparison.entries import Entry
 from steepest.comparison.jobs import Job
 from steepest.rollouts import cluster as dask
-from steepest.rollouts.processes import worker_pool
+from steepest.rollouts.processes import exit_codes, worker_pool
 from steepest.tasks.base import Task
 
 Function: TypeAlias = Callable[[Task, Entry, Job], Any]
@@ -67,8 +68,6 @@ class _Processes:
         self._executors = [worker_pool(1, _SHARE_THE_GPU) for _ in range(count)]
 
     def map(self, function: Function, jobs: Sequence[Job]) -> Iterator[tuple[Job, Any]]:
-        from loky.process_executor import TerminatedWorkerError
-
         waiting, idle = list(jobs), list(range(len(self._executors)))
         met: list[set[Group]] = [set() for _ in idle]
         running: dict[concurrent.futures.Future[bytes], tuple[int, Job]] = {}
@@ -85,8 +84,7 @@ class _Processes:
             try:
                 result = cloudpickle.loads(future.result())
             except TerminatedWorkerError as error:
-                codes = str(error).partition("The exit codes of the workers are")[2].strip().partition("\n")[0]
-                result = Died(f"The run ended its worker process; exit code {codes}.")
+                result = Died(f"The run ended its worker process; exit code {exit_codes(error)}.")
                 self._executors[worker].shutdown(kill_workers=True)
                 self._executors[worker] = worker_pool(1, _SHARE_THE_GPU)
             yield job, result

@@ -87,8 +87,7 @@ def pack(task: Task, *others: Any) -> bytes:
             f"{task.label}, or its policy, cannot be copied to a cluster's workers. "
             "Pass a function that makes the environment, not a live one."
         )
-    packed: bytes = cloudpickle.dumps((task, *others))
-    return packed
+    return copying.dumps((task, *others))
 
 
 @contextlib.contextmanager
