@@ -10,7 +10,7 @@
     <material name="floor" texture="tiles" texrepeat="5 5" texuniform="true"/>
   </asset>
   <worldbody>
-    <geom name="floor" type="plane" size="20 2 0.1" material="floor"/>
+    <geom name="floor" type="plane" size="0 0 0.1" material="floor"/>
     <body name="chassis" pos="0 0 0.05">
       <joint name="x" type="slide" axis="1 0 0"/>
       <joint name="z" type="slide" axis="0 0 1"/>

@@ -51,7 +51,7 @@ def evaluate(
     player = Player(policy, resolved, workers)
     rival = None if baseline is None else Player(baseline, resolved, workers)
     result = _score(player, scenarios, measures or {}, record)
-    return dataclasses.replace(result, baseline=rival and _score(rival, scenarios, measures or {}, record))
+    return dataclasses.replace(result, baseline=_score(rival, scenarios, measures or {}, record)) if rival else result
 
 
 def sweep(

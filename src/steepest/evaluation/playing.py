@@ -1,6 +1,5 @@
 """Playing whatever the user calls a policy on given scenarios."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,7 +28,8 @@ class Player:
     """One policy on one task. Scenarios are played in groups, which bounds the memory of a recording."""
 
     def __init__(self, policy: Any, task: Task, workers: int | None = None) -> None:
-        self.task, self.policy = task, None
+        self._is_compiled = isinstance(task, Plant) and task.traceable
+        self.task, self.policy = task.fastest() if self._is_compiled else task, None
         self._workers = None if workers is None else whole_number("workers", workers, most=MAX_WORKERS)
         self.actor: Actor
         if callable(policy) and not isinstance(policy, Policy):
@@ -40,13 +40,14 @@ class Player:
         else:
             self.policy = as_policy(policy, task)
             self.actor, self.weights = self.policy.actor, self.policy.weights
-        self._is_compiled = isinstance(task, Plant) and task.traceable
-        if self._is_compiled and isinstance(self.actor, ControllerActor):
-            self.actor = dataclasses.replace(self.actor, jit=True)
+        if isinstance(self.actor, ControllerActor):
+            self.actor = ControllerActor(self.actor.controller, task.observations, task.actions, self._is_compiled)
 
     @property
     def group_size(self) -> int:
         if isinstance(self.actor, CallableActor) and self.actor.shares_memory:
+            return 1
+        if not (self._is_compiled or self.task.fastest(False).copyable):
             return 1
         inputs = getattr(self.actor, "input_size", self.task.observations.size)
         episode_bytes = 8 * self.task.horizon * (2 * inputs + self.task.actions.size + 3)

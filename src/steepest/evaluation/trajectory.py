@@ -96,7 +96,7 @@ class Recording:
             simulations.step(np.nan_to_num(actions), step < self._lengths)
             history.append(simulations.true_states())
         simulations.close()
-        return self._map(lambda *instants: np.stack(instants), *history)
+        return self._map(_join_instants, *history)
 
     def _map(self, function: Any, *states: Any) -> Any:
         if isinstance(self.task, Plant):
@@ -121,7 +121,7 @@ class Replays(Sequence[Trajectory]):
         if isinstance(chosen, range):
             return [self[each] for each in chosen]
         # Where steps are cheap, a group costs no more than one episode.
-        size = self._player.group_size if self._player.task.fastest(False).cheap else 1
+        size = self._player.group_size if self._player.task.cheap else 1
         first = chosen - chosen % size
         if self._latest is None or self._latest[0] != first:
             ((group, episodes),) = self._player.groups(self._scenarios[first : first + size], record=True)
@@ -132,6 +132,11 @@ class Replays(Sequence[Trajectory]):
                 )
             self._latest = first, Recording(self._player, group, episodes)
         return self._latest[1].trajectory(chosen - first)
+
+
+def _join_instants(*instants: Array) -> Array:
+    """A scalar that a one-element action has turned into an array keeps its first shape."""
+    return np.stack([instant.reshape(instants[0].shape) for instant in instants])
 
 
 def _observations(task: Task, rows: Array) -> Any:

@@ -17,7 +17,8 @@ from steepest import storage
 from steepest.errors import SteepestError, import_extra, missing_extra
 from steepest.evaluation.playing import Player
 from steepest.tasks.base import Simulations, Task
-from steepest.tasks.environment import Environments, EnvironmentTask
+from steepest.tasks.environment import EnvironmentTask
+from steepest.tasks.environment_simulations import Environments
 from steepest.trees import Array
 
 FORMATS = (".gif", ".mp4")
@@ -105,7 +106,7 @@ def _environment_scene(task: EnvironmentTask) -> Iterator[Scene]:
 
 @contextlib.contextmanager
 def _robot_scene(task: Any) -> Iterator[Scene]:
-    """Seen by the model's first camera, or else by one that follows its first moving body."""
+    """Seen by the model's first camera, or else by one that follows its moving parts."""
     from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer
 
     from steepest.tasks.mujoco_model import load_model, mujoco
@@ -114,13 +115,18 @@ def _robot_scene(task: Any) -> Iterator[Scene]:
     simulations, model = task.simulations(1, threads=1), load_model(task.model)
     model.vis.global_.offwidth, model.vis.global_.offheight = _WIDTH, _HEIGHT
     data, camera = mujoco.MjData(model), 0 if model.ncam else -1
-    view = {"distance": 2.5 * model.stat.extent, "elevation": -15.0}
+    mujoco.mj_forward(model, data)
+    # The model's own extent includes its floor, which would leave a small robot a speck.
+    moving = np.flatnonzero(model.body_weldid[model.geom_bodyid])
+    shown = moving if len(moving) else np.arange(model.ngeom)
+    offsets = np.linalg.norm(data.geom_xpos[shown] - data.geom_xpos[shown].mean(axis=0), axis=1)
+    view = {"distance": 5 * (offsets + model.geom_rbound[shown]).max(), "elevation": -15.0, "azimuth": 110.0}
     renderer = MujocoRenderer(model, data, view, _WIDTH, _HEIGHT, camera_id=camera)
 
     def render() -> Any:
         mujoco.mj_setState(model, data, simulations.state["physics"][0], mujoco.mjtState.mjSTATE_INTEGRATION)
         mujoco.mj_forward(model, data)
-        renderer._get_viewer("rgb_array").cam.lookat[:] = data.subtree_com[model.jnt_bodyid[0]]
+        renderer._get_viewer("rgb_array").cam.lookat[:] = data.geom_xpos[shown].mean(axis=0)
         return renderer.render("rgb_array")
 
     try:

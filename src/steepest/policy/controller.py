@@ -44,7 +44,6 @@ class Controller:
         if not callable(function) or not isinstance(params, Mapping):
             raise SteepestError("Controller takes a function and a dict of named parameters, in that order.")
         self.function, self.memory = function, memory
-        self._token = uuid.uuid4()  # A copy sent to a worker equals the last one, and reuses its compiled law.
         self.params = {name: _numbers(f"parameter {name!r}", value) for name, value in params.items()}
         for name in (*(bounds or {}), *(scale or {})):
             if name not in self.params:
@@ -68,18 +67,13 @@ class Controller:
             np.concatenate([np.zeros(0), *map(np.ravel, parts)]) for parts in (self.params.values(), low, high, scales)
         )
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Controller) and self._token == other._token
-
-    def __hash__(self) -> int:
-        return hash(self._token)
-
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: value.shape for name, value in self.params.items()}
 
     def named(self, flat: Array) -> dict[str, Any]:
-        return _unravel(self.params, flat)
+        """Flat parameters by name, with single numbers as Python floats."""
+        return {name: value if value.ndim else float(value) for name, value in _unravel(self.params, flat).items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,10 +83,12 @@ class ControllerActor:
     On the host, a law that JAX can trace is compiled if it uses JAX itself, or if `jit` is set.
     """
 
-    controller: Controller
+    controller: Controller = dataclasses.field(compare=False)
     observations: Observations
     actions: Actions
     jit: bool = False
+    # Compiled programs are kept by this: a copy in a worker reuses them, and a new actor sees edited constants.
+    token: uuid.UUID = dataclasses.field(default_factory=uuid.uuid4)
 
     def __str__(self) -> str:
         return f"controller {getattr(self.controller.function, '__name__', '')}".strip()
@@ -133,7 +129,7 @@ class ControllerActor:
     def call(self, xp: Namespace, params: Array, inputs: Array, memory: Array) -> Any:
         observation = self.observations.unflatten(xp, inputs)
         return self.controller.function(
-            self.controller.named(params), observation, _unravel(self._memory, memory.copy())
+            _unravel(self.controller.params, params), observation, _unravel(self._memory, memory.copy())
         )
 
     def act_once(self, xp: Namespace, params: Array, inputs: Array, memory: Array) -> tuple[Array, Array]:
@@ -242,7 +238,7 @@ def memory_from_json(data: Any) -> Any:
     if kind in ("tuple", "list"):
         return (tuple if kind == "tuple" else list)(map(memory_from_json, content))
     fields = {name: memory_from_json(value) for name, value in content}
-    return fields if kind == "dict" else collections.namedtuple("Memory", fields)(**fields)  # type: ignore[misc]
+    return fields if kind == "dict" else collections.namedtuple("Memory", fields)(**fields)
 
 
 def _to_json(memory: Any) -> Any:

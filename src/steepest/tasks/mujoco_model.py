@@ -38,7 +38,7 @@ def load_model(source: Any) -> Any:
 
 
 def physical_constants(model: Any) -> list[Any]:
-    groups = ("body_", "jnt_", "dof_", "geom_", "actuator_", "tendon_", "sensor_", "qpos")
+    groups: tuple[str, ...] = ("body_", "jnt_", "dof_", "geom_", "actuator_", "tendon_", "sensor_", "qpos")
     groups += ("site_", "eq_", "pair_", "key_", "mesh_vert", "hfield_data")
     arrays = [getattr(model, name) for name in dir(model) if name.startswith(groups)]
     return [*arrays, *(getattr(model.opt, name) for name in ("timestep", "gravity", "wind", "integrator"))]
@@ -70,7 +70,8 @@ def joint_state_names(model: Any, field: str) -> list[str]:
 def sensor_columns(model: Any, names: list[str]) -> tuple[Array, list[str]]:
     """The columns of `sensordata` for the named sensors, in that order, and each column's name."""
     known = [model.sensor(index).name for index in range(model.nsensor)]
-    columns, labels = [], []
+    columns: list[int] = []
+    labels: list[str] = []
     for name in names:
         if name not in known:
             raise unknown("sensor", name, known)

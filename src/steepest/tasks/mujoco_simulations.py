@@ -17,6 +17,16 @@ from steepest.trees import Array
 
 batches: Any = import_extra("mujoco.batch", "MuJoCo 4.2 or later", "mujoco")
 
+# After one of these warnings, MuJoCo quietly restarts the simulation or drops contacts, and goes on.
+_OUT_OF_MEMORY = "MuJoCo ran out of memory for contacts; raise the model's <size memory>"
+_FAULTS = {
+    int(getattr(mujoco.mjtWarning, f"mjWARN_{name}")): text
+    for name, text in [
+        ("CONTACTFULL", _OUT_OF_MEMORY),
+        ("CNSTRFULL", _OUT_OF_MEMORY),
+        *((f"BAD{field.upper()}", f"MuJoCo diverged in {field}") for field in ("qpos", "qvel", "qacc", "ctrl")),
+    ]
+}
 # Counters that split an episode's seed. A step's own draws count upward from _STEPS.
 _RANDOMISE, _BIAS, _PUSH, _STEPS = np.arange(4, dtype=np.uint64)[:, None]
 
@@ -112,8 +122,7 @@ class MujocoSimulations(ArraySimulations):
         self._batch = batches.Batch(task.model, count, min(threads, count), persistent)
         self._stage = int(mujoco.mjtStage.mjSTAGE_VEL if task.refresh else mujoco.mjtStage.mjSTAGE_NONE)
         self._controls = self._batch.ctrl
-        warnings = mujoco.mjtWarning
-        self._divergences = self._batch.warning[:, warnings.mjWARN_BADQPOS : warnings.mjWARN_BADCTRL + 1]
+        self._warnings = self._batch.warning[:, min(_FAULTS) : max(_FAULTS) + 1, 1]  # A live view of their counts.
         self._randomiser = Randomiser(task.model, task.randomize)
         for field in self._randomiser.fields:  # Before any view of them is taken, or it would show nominal values.
             self._batch.expand(field)
@@ -133,7 +142,8 @@ class MujocoSimulations(ArraySimulations):
         task = self._task
         with np.errstate(all="ignore"):
             if task.track:
-                self.state["tracked"] = self.sim.rate = np.zeros_like(task.track(self.sim), float)
+                self.sim.rate = np.zeros_like(task.track(self.sim), float)
+                self.state["tracked"] = self.sim.rate.copy()
             self._measure(np.zeros((self._count, task.model.nu)))
 
     def reset(self, slots: Array, episode_seeds: Array) -> Array:
@@ -182,8 +192,8 @@ class MujocoSimulations(ArraySimulations):
             raise SteepestError(
                 "A MujocoTask's functions must read the same fields at every call, not only inside an `if`."
             )
-        if self._divergences.any():  # MuJoCo would quietly restart such a simulation and go on.
-            step.reward[self._divergences[..., 1].any(axis=1)] = np.nan
+        if np.count_nonzero(self._warnings):
+            step.reward[self._warnings.any(axis=1)] = np.nan
         if self._errors:
             step.reward[list(self._errors)] = np.nan
         return step
@@ -194,9 +204,8 @@ class MujocoSimulations(ArraySimulations):
         return super().restore(slot, saved)
 
     def fault(self, slot: int) -> str | None:
-        counts = self._divergences[slot, :, 1]
-        field = ("qpos", "qvel", "qacc", "ctrl")[counts.argmax()]
-        return f"MuJoCo diverged in {field}" if counts.any() else self._errors.get(slot)
+        counts = self._warnings[slot]
+        return _FAULTS[min(_FAULTS) + counts.argmax()] if counts.any() else self._errors.get(slot)
 
     def true_states(self) -> dict[str, Array]:
         return {"qpos": self.sim.qpos.copy(), "qvel": self.sim.qvel.copy()}
@@ -208,7 +217,7 @@ class MujocoSimulations(ArraySimulations):
         return Step(self._observe(), reward, np.zeros(self._count, bool) if ended is None else ended)
 
     def _column(self, name: str, values: Any, dtype: type) -> Array:
-        column = np.array(values, dtype)
+        column: Array = np.array(values, dtype)
         if column.shape == (self._count,):
             return column
         if isinstance(values, np.generic) and self._count > 1:  # What a reduction over the whole batch gives.

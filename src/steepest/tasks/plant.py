@@ -1,5 +1,6 @@
 """A system given as reset and step functions."""
 
+import copy
 import dataclasses
 import functools
 import logging
@@ -23,7 +24,8 @@ from steepest.tasks.base import (
     Termination,
     checked_termination,
 )
-from steepest.tasks.environment import Environments, EnvironmentTask
+from steepest.tasks.environment import EnvironmentTask
+from steepest.tasks.environment_simulations import Environments
 from steepest.tasks.fingerprint import fingerprint
 from steepest.tasks.integration import sampled_step
 from steepest.tasks.names import element_names
@@ -117,15 +119,9 @@ class Plant(Task):
     @functools.cached_property
     def obstacle(self) -> str | None:
         """Why this plant cannot be compiled, or None if it can."""
-        import jax
+        return tracing.obstacle(self._first_step, np.uint64(0), np.zeros(self.actions.size, self.actions.dtype))
 
-        def one_step(seed: Array, action: Array) -> Any:
-            episode, *outcome = self.advance(jax.numpy, self.begin(jax.numpy, seed), action)
-            return self.sight(jax.numpy, episode), outcome
-
-        return tracing.obstacle(one_step, np.uint64(0), np.zeros(self.actions.size, self.actions.dtype))
-
-    @property
+    @functools.cached_property
     def traceable(self) -> bool:
         return self.obstacle is None
 
@@ -158,6 +154,11 @@ class Plant(Task):
     def _first_sight(self, xp: Namespace, seed: Array) -> Any:
         return self.sight(xp, self.begin(xp, seed))
 
+    def _first_step(self, seed: Array, action: Array) -> Any:
+        xp = seed.__array_namespace__()
+        episode, *outcome = self.advance(xp, self.begin(xp, seed), action)
+        return self.sight(xp, episode), outcome
+
     def simulations(self, count: int, threads: int) -> Simulations:
         return PlantSimulations(self, count) if self.traceable else StepwiseSimulations(self, count)
 
@@ -165,15 +166,24 @@ class Plant(Task):
         return fingerprint(self.reset, self.step, self.observe, self.horizon, self.termination)
 
     def fastest(self, allow_jax: bool = True) -> Task:
-        return self if self.traceable else self._stepwise
+        if not self.traceable:
+            return self._stepwise
+        # Compiled programs are kept by plant, so one whose constants were edited since must become a new plant.
+        traced = tracing.digest(self._first_step, np.uint64(0), np.zeros(self.actions.size, self.actions.dtype))
+        versions = self._versions
+        return versions.setdefault((traced, self.horizon, self.termination), copy.copy(self) if versions else self)
+
+    @functools.cached_property
+    def _versions(self) -> dict[Any, Task]:
+        return {}
 
     @functools.cached_property
     def _stepwise(self) -> Task:
-        _announce(f"{self.label} runs step by step, far slower than a compiled plant: {self.obstacle}.")
         make = functools.partial(PlantEnvironment, self)
         task = EnvironmentTask(make(), make if self._episodes_are_separate() else None)
         task.horizon, task.termination, task.dt, task.label = self.horizon, self.termination, self.dt, self.label
         task.observation_names, task.time_limited = self.observation_names, True
+        _announce(f"{self.label} runs step by step, far slower than a compiled plant: {self.obstacle}.")
         return task
 
     def _episodes_are_separate(self) -> bool:
@@ -181,12 +191,13 @@ class Plant(Task):
         twins = StepwiseSimulations(self, 2)
         twins.reset(np.arange(2), np.zeros(2, np.uint64))
         offset, scale = self.actions.units()
-        action = np.append(offset + scale / 2, [0] * len(self.actions.logits)).astype(self.actions.dtype)
+        action: Array = np.append(offset + scale / 2, [0] * len(self.actions.logits)).astype(self.actions.dtype)
         step = twins.step(np.stack([action, action]), None)
-        return np.array_equal(*np.column_stack([step.observation, step.reward]), equal_nan=True)
+        first, second = np.column_stack([step.observation, step.reward])
+        return np.array_equal(first, second, equal_nan=True)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_stepwise"}
+        return {name: value for name, value in vars(self).items() if name not in ("_stepwise", "_versions")}
 
 
 class PlantEnvironment(gymnasium.Env[Any, Any]):
@@ -221,7 +232,7 @@ class StepwiseSimulations(Environments):
 
         def rows(path: str, leaf: Any) -> Array:
             is_numeric = isinstance(leaf, int | float) or hasattr(leaf, "dtype")
-            return np.array([np.squeeze(state[path]) for state in states]) if is_numeric else None
+            return np.array([state[path] for state in states]) if is_numeric else None
 
         return trees.map_leaves(rows, self._plants[0].episode.state)
 
@@ -234,7 +245,7 @@ class PlantSimulations(ArraySimulations):
 
         self._plant, self._seeds, self._leaves = plant, np.zeros(count, np.uint64), jax.tree.leaves
         episodes, _ = _batched(plant, "begin", self._seeds)
-        self._structure = jax.tree.structure(episodes)
+        self._structure: Any = jax.tree.structure(episodes)
         self._store(episodes)
 
     def reset(self, slots: Array, seeds: Array) -> Array:
@@ -321,10 +332,10 @@ def _conform(state: Any, before: Any) -> Any:
             )
         return new.astype(old.dtype).reshape(old.shape)
 
-    if jax.tree.structure(state) != jax.tree.structure(before):
+    structure: Any = jax.tree.structure
+    if structure(state) != structure(before):
         raise SteepestError(
-            f"The Plant's reset gives a state like {jax.tree.structure(before)}, but its step gives "
-            f"{jax.tree.structure(state)}."
+            f"The Plant's reset gives a state like {structure(before)}, but its step gives {structure(state)}."
         )
     return jax.tree_util.tree_map_with_path(conform, before, state)
 

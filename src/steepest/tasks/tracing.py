@@ -1,5 +1,6 @@
 """Whether a function may be compiled: JAX can trace it, and the trace is all that it does."""
 
+import hashlib
 import pickle
 import random
 from collections.abc import Callable, Iterator
@@ -16,16 +17,13 @@ def obstacle(function: Callable[..., Any], *arguments: Any) -> str | None:
 
     A number drawn from NumPy traces without complaint, but as a constant: every episode would get the same one.
     """
-    import jax
 
     def generators() -> bytes:
         return pickle.dumps((np.random.get_state(legacy=False), random.getstate()))
 
     before = generators()
     try:
-        with jax_scope():
-            # A new lambda each time, or JAX would hand back the first trace.
-            first, second = (list(_constants(jax.make_jaxpr(lambda *a: function(*a))(*arguments))) for _ in range(2))
+        first, second = digest(function, *arguments), digest(function, *arguments)
     except SteepestError:
         raise
     except Exception as error:  # A real fault in the user's code is raised again, plainly, step by step.
@@ -35,15 +33,25 @@ def obstacle(function: Callable[..., Any], *arguments: Any) -> str | None:
     return None
 
 
-def _constants(program: Any) -> Iterator[bytes]:
-    """The numbers built into a traced program, and into those that it calls."""
+def digest(function: Callable[..., Any], *arguments: Any) -> bytes:
+    """A hash of what `function` computes now."""
+    import jax
+
+    with jax_scope():
+        program = jax.make_jaxpr(lambda *traced: function(*traced))(*arguments)  # JAX has no trace of a new lambda.
+    return hashlib.sha256(b"".join(_contents(program))).digest()
+
+
+def _contents(program: Any) -> Iterator[bytes]:
+    """The operations and numbers built into a traced program, and into those that it calls."""
     values = list(getattr(program, "consts", ()))
     for equation in program.eqns:
+        yield equation.primitive.name.encode()
         values += [operand.val for operand in equation.invars if hasattr(operand, "val")]
         for setting in equation.params.values():
             for inner in setting if isinstance(setting, tuple) else (setting,):
                 if hasattr(inner, "eqns"):
-                    yield from _constants(inner)
+                    yield from _contents(inner)
     for value in values:
         if not str(getattr(value, "dtype", "")).startswith("key"):  # JAX's typed keys are not arrays of numbers.
             yield np.asarray(value).tobytes()

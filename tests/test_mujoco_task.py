@@ -1,0 +1,214 @@
+import signal
+
+import numpy as np
+import pytest
+from probes import assert_same_run
+
+import steepest
+from steepest import MujocoTask, Push, SteepestError
+
+# A puck of 2 kg on two frictionless rails, so that Newton's law gives every answer.
+PUCK = """<mujoco>
+  <option timestep="0.01" gravity="0 0 0"/>
+  <worldbody>
+    <body name="puck">
+      <joint name="x" type="slide" axis="1 0 0"/>
+      <joint name="y" type="slide" axis="0 1 0"/>
+      <geom name="disc" size="0.1" mass="2"/>
+      <site name="imu"/>
+    </body>
+  </worldbody>
+  <actuator><motor name="thrust" joint="x" ctrlrange="-4 4"/></actuator>
+  <sensor>
+    <jointpos name="place" joint="x"/>
+    <velocimeter name="speed" site="imu"/>
+    <accelerometer name="acceleration" site="imu"/>
+  </sensor>
+  <keyframe><key name="away" qpos="3 0"/></keyframe>
+</mujoco>"""
+
+
+def puck(model=PUCK, **options):
+    return MujocoTask(model, **{"reward": lambda sim, u: sim.joint("x").qvel, "dt": 0.1, "horizon": 5} | options)
+
+
+def episodes(task, count=1, thrust=2.0):
+    return steepest.evaluate(lambda observation: [thrust], task, count, record=True).trajectories
+
+
+def test_sensors_come_in_the_order_given_and_are_current():
+    task = puck(observe=["speed", "place"], reset="away")
+    (episode,) = episodes(task)
+    assert task.observation_names == ("speed[0]", "speed[1]", "speed[2]", "place")
+    np.testing.assert_allclose(episode.observations[:, 0], episode.time)
+    np.testing.assert_array_equal(episode.observations[:, 3], episode.states.qpos[:, 0])
+    assert episode.observations[0, 3] == 3
+
+
+def test_an_observation_may_be_named_parts():
+    task = puck(observe=lambda sim: {"z": sim.body("puck").xpos, "a": sim.qvel[:, 0]}, reset="away", bias={"z": 1})
+    (episode,) = episodes(task)
+    assert task.observation_names == ("z[0]", "z[1]", "z[2]", "a")
+    np.testing.assert_allclose(episode.observations[:, 3], episode.time)
+    assert puck().observation_names == ("x.qpos", "y.qpos", "x.qvel", "y.qvel")
+
+
+def test_noise_and_bias_reach_the_observation_but_not_the_reward():
+    task = puck(observe=["place", "speed"], noise={"place": 0.5}, bias={"speed": 2.0}, horizon=20)
+    played = episodes(task, 100, thrust=0.0)
+    seen = np.array([episode.observations for episode in played])
+    assert seen[..., 0].std(axis=1).mean() == pytest.approx(0.5, rel=0.1)
+    assert np.ptp(seen[..., 1:], axis=1).max() == 0
+    assert seen[:, 0, 1:].std() == pytest.approx(2, rel=0.15)
+    assert not any(episode.rewards.any() for episode in played)
+
+
+def test_an_action_arrives_after_its_delay():
+    np.testing.assert_allclose(episodes(puck(delay=2))[0].rewards, [0, 0, 0.1, 0.2, 0.3])
+
+
+@pytest.mark.parametrize(("field", "low", "high"), [("mass", 0.5, 1), ("mass:puck", 0.5, 1), ("gain:thrust", 1, 2)])
+def test_randomisation_spans_its_range_for_each_episode(field, low, high):
+    accelerations = np.array([e.rewards[-1] / 0.5 for e in episodes(puck(randomize={field: (1, 2)}), 200)])
+    assert low <= accelerations.min() < 1.05 * low
+    assert 0.95 * high < accelerations.max() <= high
+
+
+def test_named_views_show_each_episodes_own_model():
+    ranges = {"mass": (1, 2), "friction": (3, 3)}
+    momentum = puck(reward=lambda sim, u: sim.body("puck").mass * sim.joint("x").qvel, randomize=ranges)
+    np.testing.assert_allclose([episode.rewards[-1] for episode in episodes(momentum, 5)], 1)
+    grip = puck(reward=lambda sim, u: sim.geom("disc").friction[:, 0], randomize=ranges)
+    assert episodes(grip)[0].rewards[0] == 3
+
+
+def test_a_sweep_scales_the_model():
+    table = steepest.sweep(lambda observation: [2.0], puck(), "mass:puck", [0.5, 1, 2], episodes=2)
+    assert [row["return"] for row in table.rows] == pytest.approx([3, 1.5, 0.75])
+
+
+def test_one_push_comes_in_each_interval():
+    task = puck(push=Push("puck", 6.0, interval=1.0, duration=0.2), horizon=30)
+    for episode in episodes(task, 5, thrust=0.0):
+        forces = 2 * np.diff(episode.states.qvel[:, 1]) / 0.1
+        assert (abs(forces) > 1e-9).reshape(3, 10).sum(axis=1).tolist() == [2, 2, 2]
+        assert abs(forces).max() <= 6
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("reward", lambda sim, u: -np.sum(sim.qpos**2)),
+        ("reward", lambda sim, u: sim.qpos[:, 0] - np.sum(u**2)),
+        ("reward", lambda sim, u: -float(np.linalg.norm(sim.qvel))),
+        ("observe", lambda sim: sim.qvel - sim.qvel.mean()),
+        ("observe", lambda sim: [sim.qpos[0], sim.qvel[0, :1]]),
+        ("terminated", lambda sim: np.any(abs(sim.qpos) > 1e6)),
+        ("terminated", lambda sim: bool(np.any(sim.qpos < -10))),
+        ("terminated", lambda sim: (sim.qpos[:, 1] > 5) | (np.linalg.norm(sim.qvel) > 10)),
+    ],
+)
+def test_mixing_simulations_is_caught_at_once(name, function):
+    with pytest.raises(SteepestError, match=f"`{name}` mixes up simulations"):
+        puck(**{name: function})
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"observe": ["sped"]}, "Did you mean 'speed'"),
+        ({"observe": ["place"], "noise": {"speed": 1}}, "Unknown observed name"),
+        ({"noise": [1, 2]}, "each of the 4 inputs"),
+        ({"dt": 0.015}, "whole multiple"),
+        ({"delay": 0.02}, "in control steps"),
+        ({"reward": lambda sim, u: sim.joint("w").qpos}, "no such joint"),
+        ({"reward": lambda sim, u: sim.joint("x").qpos + sim.qvel[:, 0]}, "one value for each"),
+        ({"randomize": {"mas": (1, 2)}}, "Did you mean 'mass'"),
+        ({"randomize": {"mass": 0.1}}, "must be factors"),
+        ({"push": Push("pock", 1.0)}, "no such body"),
+        ({"reset": "home"}, "no such keyframe"),
+        ({"model": "absent.xml"}, "no MJCF file"),
+        ({"model": PUCK.replace("mass=", "mas=")}, "cannot load"),
+    ],
+)
+def test_mistakes_are_named(options, words):
+    with pytest.raises(SteepestError, match=words):
+        puck(**options)
+
+
+@pytest.mark.parametrize("name", ["robot.xml", "ROBOT.XML", "robot.mjcf", "my röbot.xml"])
+@pytest.mark.parametrize("text", [PUCK, "\ufeff" + PUCK.replace("\n", "\r\n"), '<?xml version="1.0"?>\n' + PUCK])
+def test_files_load_as_people_save_them(name, text, tmp_path):
+    (tmp_path / name).write_bytes(text.encode())
+    assert puck(tmp_path / name).fingerprint() == puck(text).fingerprint() == puck().fingerprint()
+
+
+def test_an_actuator_with_several_controls_names_each():
+    task = puck(PUCK.replace('<motor name="thrust" joint="x" ctrlrange="-4 4"/>', '<pid joint="x" kp="1" kv="1"/>'))
+    assert task.action_names == tuple(f"actuator0[{index}]" for index in range(task.model.nu))
+    assert task.action_space.shape == (task.model.nu,)
+
+
+UNLIMITED = PUCK.replace(' ctrlrange="-4 4"', "")
+
+
+def test_a_motor_with_no_range_is_unbounded():
+    task = puck(UNLIMITED)
+    assert (task.action_space.low[0], task.action_space.high[0]) == (-np.inf, np.inf)
+    assert episodes(task, thrust=200.0)[0].rewards[0] == pytest.approx(10)
+
+
+def scatter(data, rng):
+    data.qpos[0] = rng.uniform(-1, 1)
+
+
+def test_divergence_is_a_named_failure_of_its_own_episode_only(in_empty_folder):
+    task = puck(UNLIMITED.replace('mass="2"', 'mass="1e-3"'), reset=scatter, reward=lambda sim, u: -1.0, horizon=3)
+    result = steepest.evaluate(lambda x: [1e9 * (x[0] > 0)], task, 300)  # Enough for slots to be used again.
+    starts = np.array([np.random.default_rng(seed).uniform(-1, 1) for seed in result.seeds])
+    np.testing.assert_array_equal(result.failed, starts > 0)
+    np.testing.assert_array_equal(result.returns, np.where(starts > 0, 0, -3))
+    assert result.faults[0] == f"episode with seed {result.seeds[result.failed][0]}, step 1: MuJoCo diverged in qacc"
+    assert not list(in_empty_folder.iterdir())
+
+
+def test_running_out_of_memory_does_not_let_a_robot_through_walls():
+    walls = '<geom type="box" size=".1 1 1" pos=".3 0 0"/>' * 12
+    task = puck(PUCK.replace("<worldbody>", f'<size memory="6K"/><worldbody>{walls}'), horizon=10)
+    result = steepest.evaluate(lambda x: [4.0], task, 2)
+    assert result.failed.all()
+    assert "memory" in result.faults[0]
+
+
+def test_the_tracked_rate_is_right_from_the_first_step():
+    (episode,) = episodes(puck(track=lambda sim: sim.qpos[:, 0], reward=lambda sim, u: sim.rate, reset="away"))
+    np.testing.assert_allclose(episode.rewards, np.diff(episode.states.qpos[:, 0]) / 0.1)
+
+
+def test_threads_and_resuming_change_nothing_with_every_effect_on(tmp_path):
+    floor = '<worldbody><geom type="plane" size="9 9 1" pos="0 0 -0.0999"/>'
+    model = PUCK.replace("<worldbody>", floor).replace('gravity="0 0 0"', 'gravity="0 0 -1"')
+    model = model.replace('<geom name="disc"', '<joint name="z" type="slide" damping="1"/><geom name="disc"')
+    task = puck(
+        model.replace('qpos="3 0"', 'qpos="3 0 0"'),
+        observe=["place", "speed", "acceleration"],
+        reward=lambda sim, u: -(sim.qpos[:, 0] ** 2) - 1e-3 * sim.cfrc_ext[:, 1, 5],
+        terminated=lambda sim: abs(sim.qpos[:, 0]) > 1.2,
+        reset=scatter,
+        randomize=dict.fromkeys(["mass", "friction", "gain", "damping"], (0.5, 1.5)),
+        noise=0.01,
+        bias=0.01,
+        delay=2,
+        push=Push("puck", 3.0, 0.5),
+        horizon=23,
+        dt=0.05,
+    )
+    options = {"method": "trpo", "policy": steepest.Linear(history=2), "steps": 8200}
+
+    def interrupt(row):
+        if row["iteration"] == 2:
+            signal.raise_signal(signal.SIGINT)
+
+    whole = steepest.train(task, workers=1, **options)
+    assert steepest.train(task, workers=3, out=tmp_path, callback=interrupt, **options).steps < whole.steps
+    assert_same_run(steepest.resume(tmp_path, task, workers=2), whole)
