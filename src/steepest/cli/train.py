@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 import re
 import shlex
 from pathlib import Path
@@ -146,4 +147,5 @@ def _next_commands(run: "Run", task: str | None, controller: str | None, env_arg
     if run.stopped != "target":
         more = [] if run.stopped == "interrupted" else ["--steps", str(2 * run.steps)]
         commands.append(["resume", out, *again, *more])
-    return [f"  steepest {shlex.join(command)}" for command in commands]
+    program = shlex.quote(os.environ.get("STEEPEST_COMMAND", "steepest"))  # The start script gives its own name.
+    return [f"  {program} {shlex.join(command)}" for command in commands]
