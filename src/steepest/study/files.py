@@ -79,4 +79,5 @@ def _chart(title: str, family: list[Measured], batch: int) -> Chart:
             series.append(Series("", [batch], [cosine.value], [cosine.low], [cosine.high], "points", colour))
     caption = "Points are measured; lines follow from each estimator's mean and variance. Dashed ones are biased."
     levels = [("45°", 0.5**0.5)]
-    return Chart(title, "simulator steps", "cosine to the reference", series, True, levels=levels, caption=caption)
+    labels = ("simulator steps", "cosine to the reference")
+    return Chart(title, *labels, series, log_x=True, levels=levels, y_range=(-0.2, 1.0), caption=caption)

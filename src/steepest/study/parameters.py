@@ -88,7 +88,7 @@ class Mirrored(Perturbations):
 class Differences(Perturbations):
     """Central differences along every coordinate."""
 
-    estimators = (Estimator("finite differences", PLAIN, PLAIN),)
+    estimators = (Estimator("finite differences", PLAIN, PLAIN, divisible=False),)
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject, FD(delta=0.1, step_size=1.0))

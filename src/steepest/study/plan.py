@@ -15,6 +15,7 @@ from steepest.study.subject import Subject
 MAX_BATCHES = 32
 _FEWEST_BATCHES, _AMPLE_BATCHES = 8, 16
 _SMALL_GROUP, _LARGE_GROUP = 8, 16
+_SMALL_POLICY = 1000  # Parameters. A larger policy costs more than a cheap task's step does.
 _TRIAL_EPISODES = 16
 _TRIAL_LIMIT = 20_000  # Steps of a trial episode, unless the user's budget allows more.
 
@@ -49,7 +50,7 @@ def prepare(subject: Subject, steps: int | None, adapts: bool, seed: int) -> tup
             "Give the task a shorter horizon, or the study more steps."
         )
     lengths = [float(episodes.lengths.mean()) for episodes in played]
-    return subject, divide(steps, lengths[0], lengths[-1], subject.size, task.cheap)
+    return subject, divide(steps, lengths[0], lengths[-1], subject.size, task.cheap and subject.size <= _SMALL_POLICY)
 
 
 def divide(steps: int | None, noisy_length: float, perturbed_length: float, size: int, cheap: bool) -> Plan:

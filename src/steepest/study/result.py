@@ -42,8 +42,9 @@ class Measured(NamedTuple):
 
     @property
     def steps_needed(self) -> Interval | None:
-        """To come within 45° of the reference. No estimate costs less than one group, however exact."""
-        return self.quality.steps and self.quality.steps.map(lambda steps: max(steps, self.sample.group_steps))
+        """To come within 45° of the reference."""
+        least = 1.0 if self.estimator.divisible else self.sample.group_steps
+        return self.quality.steps and self.quality.steps.map(lambda steps: max(steps, least))
 
     def row(self, batch: int) -> dict[str, Any]:
         estimator, quality = self.estimator, self.quality

@@ -21,6 +21,7 @@ class Estimator(NamedTuple):
     reference: str  # The objective whose gradient it is judged against.
     objective: str  # What it is really the gradient of.
     scaled: bool = True  # False when only its direction has a meaning.
+    divisible: bool = True  # False when it cannot work with less than a whole group.
 
     @property
     def unbiased(self) -> bool:

@@ -89,7 +89,7 @@ def show_steps(steps: Interval | None) -> str:
     if not math.isfinite(steps.high):
         return f"over {_rounded(steps.low)}" if steps.low > 0 else _UNKNOWN
     value, low, high = map(_rounded, steps)
-    return f"{value} or fewer" if steps.low == steps.high else f"{value} [{low}, {high}]"
+    return value if steps.low == steps.high else f"{value} [{low}, {high}]"
 
 
 def _best(study: Study) -> str:
@@ -145,4 +145,6 @@ def _quoted(names: list[str], conjunction: str = "or") -> str:
 
 def _rounded(number: float) -> str:
     rounded = float(f"{number:.2g}")
-    return f"{rounded:,.0f}" if 10 <= rounded < 1e9 else f"{rounded:.2g}"
+    if 1e6 <= rounded < 1e9:
+        return f"{rounded / 1e6:g}M"
+    return f"{rounded:,.0f}" if 10 <= rounded < 1e6 else f"{rounded:.2g}"
