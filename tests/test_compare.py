@@ -211,6 +211,13 @@ def test_entries_take_variants_and_label_themselves():
     assert [entry.label for entry in default_entries([resolve("CartPole-v1")])] == ["trpo", "ppo", "ars", "cma"]
 
 
+def test_start_up_is_the_excess_of_the_first_iteration_and_the_first_validation():
+    rows = zip(np.cumsum([11, 1, 7, 1, 2, 1, 2]), [None, None, 0.0, None, 0.0, None, 0.0], strict=True)
+    history = [{"seconds": seconds, "validation": validation} for seconds, validation in rows]
+    assert jobs.startup_so_far(history) == [10, 10, 15, 15, 15, 15, 15]
+    assert jobs.startup_so_far(history[:1]) == [0]
+
+
 def test_a_worker_keeps_to_what_it_has_compiled():
     a, b, c = (Job(Key("task", entry, 0), 1, 1, 1, 1, None) for entry in "abc")
     assert workers.next_job([a, b, c], own={c.key[:2]}, others={a.key[:2]}) == c

@@ -5,7 +5,7 @@ import dataclasses
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from steepest.training import start
 from steepest.training.api import resume, train
 from steepest.training.folder import RECORD, versions
 from steepest.training.run import Row
+
+Point: TypeAlias = tuple[int, float, float]
 
 
 class Key(NamedTuple):
@@ -72,7 +74,7 @@ class Outcome:
     startup_seconds: float = 0.0
     delivered: Scores | None = None
     last: Scores | None = None
-    curve: list[tuple[int, float, float]] = dataclasses.field(default_factory=list)
+    curve: list[Point] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
 
@@ -120,14 +122,14 @@ def _run(task: Task, entry: Entry, job: Job) -> tuple[Outcome, Policy]:
     best, last = trained.policy, trained.last_policy
     delivered = Scores.measure(best, task, job.episodes, job.threads)
     is_same = best.actor == last.actor and all(map(np.array_equal, best.weights, last.weights))
-    startup = _startup_seconds(trained.history)
-    seconds = trained.seconds - startup
+    startup = startup_so_far(trained.history)
+    seconds = trained.seconds - startup[-1]
     outcome = Outcome(
         policy=str(best.actor),
         parameters=int(best.weights.params.size),
         steps=trained.steps,
         seconds=seconds,
-        startup_seconds=startup,
+        startup_seconds=startup[-1],
         delivered=delivered,
         last=delivered if is_same else Scores.measure(last, task, job.episodes, job.threads),
         curve=[*_advances(trained.history, startup, (trained.steps, seconds, trained.validated))],
@@ -137,15 +139,22 @@ def _run(task: Task, entry: Entry, job: Job) -> tuple[Outcome, Policy]:
     return outcome, best
 
 
-def _startup_seconds(history: list[Row]) -> float:
-    """By how much the first iteration, which imports and compiles, outlasted a usual one."""
-    times = [row["seconds"] for row in history]
-    return max(times[0] - float(np.median(np.diff(times))), 0.0) if len(times) > 1 else 0.0
+def startup_so_far(history: list[Row]) -> list[float]:
+    """For each row: by how much the first iteration and the first validation, which compile, outlasted usual ones."""
+    durations = np.diff([0.0, *(row["seconds"] for row in history)])
+    validates = np.array([row["validation"] is not None for row in history])
+    firsts, excess = np.isin(np.arange(len(history)), [0, validates.argmax()]), np.zeros(len(history))
+    for index in np.flatnonzero(firsts):
+        alike = durations[~firsts & (validates == validates[index])]
+        if len(usual := alike if len(alike) else durations[~firsts]):
+            excess[index] = max(durations[index] - np.median(usual), 0)
+    return [float(total) for total in excess.cumsum()]
 
 
-def _advances(history: list[Row], startup: float, end: tuple[int, float, float]) -> Iterator[tuple[int, float, float]]:
+def _advances(history: list[Row], startup: list[float], end: Point) -> Iterator[Point]:
+    points = [(row["steps"], row["seconds"] - lost, row["best"]) for row, lost in zip(history, startup, strict=True)]
     best = None
-    for steps, seconds, value in [*((row["steps"], row["seconds"] - startup, row["best"]) for row in history), end]:
+    for steps, seconds, value in [*points, end]:
         if value != best:
             best = value
             yield steps, max(seconds, 1e-4), value
