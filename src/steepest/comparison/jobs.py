@@ -143,7 +143,7 @@ def startup_so_far(history: list[Row]) -> list[float]:
     """For each row: by how much the first iteration and the first validation, which compile, outlasted usual ones."""
     durations = np.diff([0.0, *(row["seconds"] for row in history)])
     validates = np.array([row["validation"] is not None for row in history])
-    firsts, excess = np.isin(np.arange(len(history)), [0, validates.argmax()]), np.zeros(len(history))
+    firsts, excess = np.isin(np.arange(len(history)), [0, int(validates.argmax())]), np.zeros(len(history))
     for index in np.flatnonzero(firsts):
         alike = durations[~firsts & (validates == validates[index])]
         if len(usual := alike if len(alike) else durations[~firsts]):
