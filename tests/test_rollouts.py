@@ -1,5 +1,7 @@
 """One contract, which every rollout path meets."""
 
+import functools
+
 import gymnasium
 import numpy as np
 import pytest
@@ -22,7 +24,7 @@ def wrapped_cart_pole(max_episode_steps):
 PATHS = {
     "compiled": ("CartPole-v1", 1, True),
     "arrays": ("CartPole-v1", 1, False),
-    "mujoco": ("Hopper-v5", 2, True),
+    "mujoco": (functools.partial(gymnasium.make, "Hopper-v5", healthy_angle_range=(-0.05, 0.05)), 2, True),
     "in-process": (wrapped_cart_pole, 1, True),
     "processes": (wrapped_cart_pole, 3, True),
 }
