@@ -32,8 +32,8 @@ class Critic(NamedTuple):
     spread: Array
 
 
-def initial_layers(rng: np.random.Generator, inputs: int, width: int) -> Layers:
-    shapes = itertools.pairwise((inputs, width, width, 1))
+def initial_layers(rng: np.random.Generator, inputs: int, width: int, outputs: int = 1) -> Layers:
+    shapes = itertools.pairwise((inputs, width, width, outputs))
     return [
         ((gain * orthogonal(rng, *shape)).astype(np.float32), np.zeros((1, shape[1]), np.float32))
         for shape, gain in zip(shapes, (np.sqrt(2), np.sqrt(2), 0.1), strict=True)
@@ -44,22 +44,18 @@ def forward(layers: Layers, x: Array) -> Array:
     for matrix, bias in layers[:-1]:
         x = x @ matrix + bias
         x = jnp.maximum(x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5), 0)
-    return (x @ layers[-1][0] + layers[-1][1])[:, 0]
+    return x @ layers[-1][0] + layers[-1][1]
 
 
 def untrained(params: Any) -> Trained:
-    return Trained(params, blank_state(_ADAM, params))
+    """Adam starts from zeros, which NumPy makes without compiling anything."""
+    first, second = (jax.tree.map(np.zeros_like, params) for _ in range(2))
+    return Trained(params, optax.ScaleByAdamState(np.zeros((), np.int32), first, second))
 
 
-def blank_state(optimiser: Any, params: Any) -> Any:
-    """The first state of an optimiser that starts from zeros, made without compiling anything."""
-    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(optimiser.init, params))
-
-
-def descend(trained: Trained, gradient: Any, step_size: Array, decay: float = 0.0) -> Trained:
-    """One step of Adam, with decoupled weight decay."""
+def descend(trained: Trained, gradient: Any, step_size: Array) -> Trained:
     direction, adam = _ADAM.update(gradient, trained.adam)
-    return Trained(jax.tree.map(lambda p, d: p - step_size * (d + decay * p), trained.params, direction), adam)
+    return Trained(jax.tree.map(lambda old, change: old - step_size * change, trained.params, direction), adam)
 
 
 def initial(rng: np.random.Generator, inputs: int, width: int) -> Critic:
@@ -67,7 +63,7 @@ def initial(rng: np.random.Generator, inputs: int, width: int) -> Critic:
 
 
 def values(critic: Critic, x: Array) -> Array:
-    return critic.centre + critic.spread * forward(critic.network.params, x)
+    return critic.centre + critic.spread * forward(critic.network.params, x)[:, 0]
 
 
 def fit(
@@ -95,7 +91,9 @@ def fit(
     picks = usable[(seeds.uniform(jnp, seed, count * minibatch) * valid.sum()).astype(int)]
 
     def step(network: Trained, rows: Array) -> tuple[Trained, None]:
-        gradient = jax.grad(lambda layers: jnp.mean((forward(layers, x[rows]) - scaled[rows]) ** 2))(network.params)
+        gradient = jax.grad(lambda layers: jnp.mean((forward(layers, x[rows])[:, 0] - scaled[rows]) ** 2))(
+            network.params
+        )
         return descend(network, gradient, step_size), None
 
     return Critic(jax.lax.scan(step, critic.network, picks.reshape(count, minibatch))[0], centre, spread)

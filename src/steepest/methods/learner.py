@@ -31,6 +31,7 @@ class Learner(abc.ABC, Generic[Settings]):
     adapts: bool  # Whether the policy's normaliser follows the data.
 
     off_policy: ClassVar[bool] = False  # If so, the next batch is collected while it updates.
+    foresight: ClassVar[int] = 200  # The most steps ahead that the default discount looks.
 
     @abc.abstractmethod
     def initial(self, rng: np.random.Generator, start: Weights) -> Any: ...
@@ -53,7 +54,7 @@ class Learner(abc.ABC, Generic[Settings]):
     def gamma(self) -> float:
         if self.settings.gamma is not None:
             return self.settings.gamma
-        return 1.0 if self.finite_horizon else 1 - 1 / min(max(self.horizon / 2, 20), 200)
+        return 1.0 if self.finite_horizon else 1 - 1 / min(max(self.horizon / 2, 20), self.foresight)
 
     def prepare(self, batch: Batch, moments: Moments) -> tuple[Batch, Moments]:
         """The batch as training should see it, and the moments with its inputs merged in."""

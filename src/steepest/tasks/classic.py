@@ -34,7 +34,7 @@ class ClassicPlant(Plant):
             termination="neutral",
         )
         # Both are known, and finding them by tracing would import JAX.
-        self.observation_space, self.traceable = env.observation_space, True
+        self.observation_space, self.obstacle = env.observation_space, None
         self._uncompiled = ClassicArrays(self, definition)
 
     def fastest(self, allow_jax: bool = True) -> Task:

@@ -1,5 +1,7 @@
 """From a method's settings to a driver on open rollouts."""
 
+import functools
+
 from steepest.methods.catalogue import Auto
 from steepest.methods.declare import Method
 from steepest.methods.learner_settings import LearnerMethod
@@ -10,7 +12,6 @@ from steepest.rollouts import Rollouts
 from steepest.tasks.base import Task
 from steepest.training import auto, start
 from steepest.training.driver import Driver
-from steepest.training.race import Race
 from steepest.training.searching import SearchDriver
 from steepest.training.start import Start
 
@@ -33,10 +34,10 @@ def compiles(method: Method) -> bool:
 
 
 def assemble(planned: list[tuple[Method, Start]], rollouts: Rollouts, seed: int) -> Driver:
-    drivers = [_driver(settings, begun, rollouts, seed) for settings, begun in planned]
-    if len(drivers) == 1:
-        return drivers[0]
-    return Race(drivers, auto.patience(rollouts.task, [driver.cost for driver in drivers]))
+    makers = [functools.partial(_driver, settings, begun, rollouts, seed) for settings, begun in planned]
+    if len(makers) == 1:
+        return makers[0]()
+    return auto.race(rollouts.task, makers, [f"{settings.name} ({begun.actor})" for settings, begun in planned])
 
 
 def _driver(settings: Method, begun: Start, rollouts: Rollouts, seed: int) -> Driver:

@@ -1,21 +1,29 @@
 """The rule behind `auto`. It reads sizes and kinds of space, and never a task's name."""
 
+import math
+from collections.abc import Callable, Sequence
+
 from steepest.methods.declare import Method
 from steepest.methods.learner_settings import NPG, TRPO
 from steepest.methods.pathwise_settings import DPG
-from steepest.methods.search_settings import CMA
+from steepest.methods.search_settings import ARS, CMA
 from steepest.policy.controller import ControllerActor
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import MLP, Linear
 from steepest.tasks.base import Task
+from steepest.tasks.plant import Plant
 from steepest.tasks.policies import network_for
+from steepest.training.driver import Driver
+from steepest.training.race import Entrant, Race
 
 SEARCHABLE = 40
 """Up to this many parameters, a search over them competes with a gradient through the actions."""
 
+_OPENING_STEPS = 10_000
+
 
 def choose(task: Task, policy: Linear | MLP | Policy | None) -> list[tuple[Method, Linear | MLP | Policy]]:
-    """The methods to run, each with its policy. A second one takes over where the first stalls."""
+    """The methods to run, each with its policy: one, or a learner and the search that races it."""
     if isinstance(policy, Policy):
         small = isinstance(policy.actor, ControllerActor) or policy.actor.size <= SEARCHABLE
         return [(CMA() if small else TRPO(initial_std=0.2, max_kl=0.02), policy)]
@@ -24,9 +32,22 @@ def choose(task: Task, policy: Linear | MLP | Policy | None) -> list[tuple[Metho
     if task.natural_scales():
         return [(CMA() if searchable else NPG(), policy or linear)]
     bounded = not task.actions.logits and task.actions.bounded.all()
-    learner = DPG() if bounded else TRPO()
-    return [(learner, policy or MLP()), *([(CMA(), linear)] if searchable else [])]
+    learner = DPG(slots=min(DPG.slots, task.fastest().max_slots)) if bounded else TRPO()
+    # CMA-ES ends closer to an optimum; random search gets near one in fewer episodes.
+    search = CMA(sigma=1.0) if task.fastest().cheap else ARS()
+    return [(learner, policy or MLP()), *([(search, linear)] if searchable else [])]
 
 
-def patience(task: Task, costs: list[int]) -> list[int]:
-    return [max(20 * min(task.horizon, 1000), 10 * costs[0]), 5 * costs[1]]
+def race(task: Task, makers: Sequence[Callable[[], Driver]], names: Sequence[str]) -> Race:
+    """A learner against a search.
+
+    Where episodes end early, each ending teaches the learner something and its plateaus pass. Where they never
+    do, a plateau often means that the reward is sparse or that the discount hides the better behaviour, and a
+    search over whole episodes minds neither. Where steps cost next to nothing and need no compiling, the search
+    goes first.
+    """
+    learner, search = makers
+    patience = int(500 * math.sqrt(min(max(task.horizon, 200), 1000)))
+    entrants = [Entrant(learner, patience, 6 * patience), Entrant(search, 3 * patience, 3 * patience)]
+    opening = _OPENING_STEPS if task.cheap and not isinstance(task, Plant) else 0
+    return Race(entrants, opening, f"{names[0]}, raced against {names[1]}")

@@ -26,6 +26,8 @@ class Report(NamedTuple):
     level: float  # How well the method is doing, as a return, judged from training alone.
     info: Mapping[str, Any]
     faults: tuple[str, ...] = ()
+    ends_early: bool = False  # Whether episodes have been terminating.
+    promise: float | None = None  # The return to hope for without exploration noise, if above `level`.
 
     @classmethod
     def of(cls, episodes: Episodes, level: float, info: Mapping[str, Any]) -> "Report":

@@ -57,7 +57,7 @@ class LearnerDriver(Driver):
     def __init__(self, learner: Learner[Any], start: Start, rollouts: Rollouts, seed: int) -> None:
         self._learner, self._rollouts, self._seed, self._iteration = learner, rollouts, seed, 0
         self.description = f"{learner.settings.name} ({start.actor})"
-        self.effort = 20.0 if rollouts.task.cheap else 1.0
+        self.effort = 4.0 if rollouts.task.cheap else 1.0
         with jax_scope():
             self._state = learner.initial(seeds.generator(seed, seeds.Purpose.START, 1), start.weights)
         self._info: Info = {}
@@ -140,8 +140,9 @@ class BatchDriver(LearnerDriver):
             batch, faults = rollouts.collect(learner.network, self._acting, noise, episode_seeds)
             info = self._learn(batch, rng, progress)
         self._tally, returns = self._tally.add(batch)
-        level = self._tally.level(rollouts.task.horizon)
-        return Report(self.cost, returns, int(batch.failed.sum()), level, info, tuple(faults))
+        level, promise = self._tally.outlook(rollouts.task.horizon)
+        ends_early = bool(batch.terminated.any())
+        return Report(self.cost, returns, int(batch.failed.sum()), level, info, tuple(faults), ends_early, promise)
 
     def _start_slots(self, rng: np.random.Generator) -> None:
         """Long first episodes are cut at random, so that the slots are not all at the same stage."""

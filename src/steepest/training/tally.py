@@ -36,8 +36,12 @@ class Tally(NamedTuple):
         recent = self.recent * np.exp(-batch.reward.size / _RECENT_STEPS) + sums
         return Tally(running, shortened, recent), np.array(returns)
 
-    def level(self, horizon: int) -> float:
-        """The return that the recent reward rate and termination rate imply, without waiting for episodes."""
+    def outlook(self, horizon: int) -> tuple[float, float]:
+        """The return that recent rewards and terminations imply, and the best case of no terminations.
+
+        Neither waits for episodes to end, which can take longer than learning does.
+        """
         steps, rewards, terminations = self.recent
         hazard = max(terminations / steps, 1e-12)
-        return float(rewards / steps * -np.expm1(-hazard * horizon) / hazard)
+        level = float(rewards / steps * -np.expm1(-hazard * horizon) / hazard)
+        return level, max(level, float(rewards / steps * horizon))

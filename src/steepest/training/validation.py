@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,111 +11,138 @@ from steepest.batch import Episodes
 from steepest.policy.network import Weights
 from steepest.rollouts import Rollouts
 from steepest.seeds import Purpose
-from steepest.training.driver import Candidate
+from steepest.training.driver import Candidate, Report
 from steepest.trees import Array
 
-# What may be spent on validation, for each step of training.
-_SCREEN_SHARE = 0.1
-_FULL_SHARE = 0.12
+# What may be spent on each kind of check, for each step of training.
+_SCREEN_SHARE = 0.08
+_SCREEN_SHARE_NEAR_TARGET = 0.4
+_FULL_SHARE = 0.1
 _FULL_SHARE_WITH_TARGET = 0.03
+_SCREEN_SPACING = 0.05  # Of the steps so far: late in a run, a policy changes slowly.
+_NEAR = 0.1
+_CHEAP_DISCOUNT = 5  # Cheap steps cost by the call, and a validation makes no more calls than one generation.
+
+
+class Scored(NamedTuple):
+    candidate: Candidate
+    steps: int  # Of training, when it was current.
+    returns: Array
+    failed: Array
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        return -int(self.failed.sum()), float(self.returns.mean())
 
 
 @dataclasses.dataclass
 class Ledger:
     size: int = 0  # Episodes in a full validation; set at the first.
     credit: float = 0.0  # Training so far, in validation steps.
-    screen_steps: int = 0
+    screen_cost: int = 0  # Of the last screen, with any attempt to confirm that it led to.
+    screened_at: int = 0
+    credit_at_screen: float = 0.0
     full_steps: int = 0
-    other_steps: int = 0
-    checked_at: int = 0
+    steps: int = 0
     confirmations: int = 0
     confirmed: bool = False
-    first: float | None = None  # The first validated return, and the last that was a real advance on it.
+    first: float | None = None  # The first return seen, and the last that was a real advance on it.
     mark: float | None = None
     marked_at: int = 0
-    best_method: str | None = None
-    best_at: int = 0
-    best_returns: list[float] = dataclasses.field(default_factory=list)
-    best_failed: list[bool] = dataclasses.field(default_factory=list)
 
 
 class Validator:
-    """Every candidate meets the same episodes: a few at first, and the rest only if it leads on those."""
+    """Every candidate is screened on the same few episodes. Now and then, the best of them meets the full set."""
 
     def __init__(self, rollouts: Rollouts, seed: int, budget: int, target: float | None, every: int | None) -> None:
-        self._rollouts, self._seed, self._budget, self._target, self._every = (
-            rollouts,
-            seed,
-            budget,
-            target,
-            every,
-        )
+        self._rollouts, self._seed, self._budget, self._target, self._every = rollouts, seed, budget, target, every
         self.ledger = Ledger()
-        self.best: Candidate | None = None
+        self._champion: Scored | None = None  # The best on the full set.
+        self._challenger: Scored | None = None  # The best screened since the last full validation.
         self.faults: list[str] = []
 
     @property
     def steps(self) -> int:
-        return self.ledger.screen_steps + self.ledger.full_steps + self.ledger.other_steps
+        return self.ledger.steps
+
+    @property
+    def best(self) -> Candidate | None:
+        leader = self._champion or self._challenger
+        return leader.candidate if leader else None
 
     @property
     def best_return(self) -> float | None:
-        return float(np.mean(self.ledger.best_returns)) if self.best else None
+        leader = self._champion or self._challenger
+        return leader.rank[1] if leader else None
 
-    def is_due(self, steps: int) -> bool:
-        ledger = self.ledger
+    def is_due(self, steps: int, report: Report | None = None) -> bool:
+        """Screens come more often when training's own returns say that the target may be met."""
+        ledger, target = self.ledger, self._target
+        since, earned = steps - ledger.screened_at, ledger.credit - ledger.credit_at_screen
+        earned *= _CHEAP_DISCOUNT if self._rollouts.task.cheap else 1
         if self._every is not None:
-            return 0 < self._every <= steps - ledger.checked_at
-        return ledger.screen_steps <= _SCREEN_SHARE * ledger.credit and steps >= 1.03 * ledger.checked_at
+            return 0 < self._every <= since
+        if report and target is not None and (report.promise or report.level) >= target - _NEAR * abs(target):
+            return ledger.screen_cost <= _SCREEN_SHARE_NEAR_TARGET * earned and since >= 0.02 * steps
+        return ledger.screen_cost <= _SCREEN_SHARE * earned and since >= _SCREEN_SPACING * steps
 
     def check(self, candidate: Candidate, steps: int, thorough: bool = False) -> float:
-        """Validate a candidate, keep it if it is the best, and return its mean over the episodes played."""
-        ledger = self.ledger
-        ledger.size, ledger.checked_at = ledger.size or self._size(candidate), steps
-        common = seeds.draw(seeds.generator(self._seed, Purpose.VALIDATE), ledger.size)
-        few = self._screen_size
-        screen = self._play(candidate, common[:few], Purpose.VALIDATE)
-        ledger.screen_steps += screen.steps
-        returns, failed = screen.returns.tolist(), screen.failed.tolist()
-        hopeful = self._target is not None and not any(failed) and np.mean(returns) >= self._target
-        leads = not self.best or _rank(returns, failed) > _rank(ledger.best_returns[:few], ledger.best_failed[:few])
+        """Screen a candidate, and return its mean. With `thorough`, nothing is left half validated."""
+        ledger, before = self.ledger, self.ledger.steps
+        ledger.size = ledger.size or self._size(candidate)
+        episodes = self._play(candidate, self._common[: self._screen_size], Purpose.VALIDATE)
+        screened = Scored(candidate, steps, episodes.returns, episodes.failed)
+        ledger.first = screened.rank[1] if ledger.first is None else ledger.first
+        confirmed = self._target is not None and screened.rank >= (0, self._target) and self._confirm(candidate)
+        ledger.screen_cost, ledger.screened_at, ledger.credit_at_screen = ledger.steps - before, steps, ledger.credit
+        # A policy that the user started from gives way only to one that beats it on the full set.
+        if confirmed and not (self._champion and self._champion.steps == 0):
+            self._champion, self._challenger, ledger.confirmed = screened, None, True
+        elif confirmed or thorough:
+            ledger.confirmed = self._promote(screened) and bool(confirmed)
+        elif not self._challenger or screened.rank >= self._challenger.rank:
+            self._challenger = screened
         share = _FULL_SHARE if self._target is None else _FULL_SHARE_WITH_TARGET
-        affordable = self._every is not None or ledger.full_steps <= share * ledger.credit
-        confirmed = hopeful and self._confirm(candidate)
-        if confirmed and not (self.best and ledger.best_at == 0):
-            self._keep(candidate, steps, returns, failed)
-            ledger.confirmed = True
-        elif confirmed or thorough or few == ledger.size or (leads and affordable):
-            if few < ledger.size:
-                rest = self._play(candidate, common[few:], Purpose.VALIDATE)
-                ledger.full_steps += rest.steps
-                returns, failed = returns + rest.returns.tolist(), failed + rest.failed.tolist()
-            # A run's own start is only ever replaced by something that beats it on every episode's mean.
-            if not self.best or _rank(returns, failed) > _rank(ledger.best_returns, ledger.best_failed):
-                self._keep(candidate, steps, returns, failed)
-                ledger.confirmed = bool(confirmed)
-        return float(np.mean(returns))
+        cost = episodes.steps * (ledger.size / self._screen_size - 1)
+        affordable = thorough or self._every is not None or ledger.full_steps + cost <= share * ledger.credit
+        if self._challenger and affordable and not ledger.confirmed:
+            self._promote(self._challenger)
+            self._challenger = None
+        return screened.rank[1]
 
     def has_converged(self, steps: int, patience: int) -> bool:
         """No real advance for `patience` steps, nor for the last 40% of the run."""
         ledger = self.ledger
-        has_moved = ledger.mark != ledger.first or steps > 4 * patience
+        has_moved = ledger.mark is not None and (ledger.mark != ledger.first or steps > 4 * patience)
         return has_moved and steps - ledger.marked_at > max(patience, 0.4 * steps)
 
     def score(self, candidate: Candidate) -> Episodes:
         """Fresh episodes, never used to train or to select."""
-        size = self.ledger.size or self._size(candidate)
-        count = size if self._rollouts.task.cheap else max(size * 5 // 8, 4)
-        return self._play(candidate, seeds.draw(seeds.generator(self._seed, Purpose.SCORE), count), Purpose.SCORE)
+        count = self.ledger.size if self._rollouts.task.cheap else max(self.ledger.size * 5 // 8, 4)
+        episode_seeds = seeds.draw(seeds.generator(self._seed, Purpose.SCORE), count)
+        return self._rollouts.play(candidate.actor, candidate.weights, episode_seeds, Purpose.SCORE)
 
     def snapshot(self) -> tuple[dict[str, Any], dict[str, Array]]:
-        return dataclasses.asdict(self.ledger), trees.flatten(self.best and self.best.weights)
+        kept = {name: scored for name in ("champion", "challenger") if (scored := getattr(self, f"_{name}"))}
+        methods = {name: scored.candidate.method for name, scored in kept.items()}
+        arrays = {name: scored._replace(candidate=scored.candidate.weights) for name, scored in kept.items()}
+        return dataclasses.asdict(self.ledger) | {"methods": methods}, trees.flatten(arrays)
 
-    def restore(self, ledger: Mapping[str, Any], best: Mapping[str, Array], among: Sequence[Candidate]) -> None:
-        self.ledger = Ledger(**ledger)
-        if best:
-            kind = next(candidate for candidate in among if candidate.method == self.ledger.best_method)
-            self.best = kind._replace(weights=Weights(**best))
+    def restore(self, ledger: Mapping[str, Any], arrays: Mapping[str, Array], among: Sequence[Candidate]) -> None:
+        self.ledger = Ledger(**{name: value for name, value in ledger.items() if name != "methods"})
+
+        def scored(name: str) -> Scored | None:
+            if not (own := trees.branch(arrays, name)):
+                return None
+            kind = next(candidate for candidate in among if candidate.method == ledger["methods"][name])
+            candidate = kind._replace(weights=Weights(**trees.branch(own, "candidate")))
+            return Scored(candidate, int(own["steps"]), own["returns"], own["failed"])
+
+        self._champion, self._challenger = scored("champion"), scored("challenger")
+
+    @property
+    def _common(self) -> Array:
+        return seeds.draw(seeds.generator(self._seed, Purpose.VALIDATE), self.ledger.size)
 
     @property
     def _screen_size(self) -> int:
@@ -127,10 +154,29 @@ class Validator:
         if task.cheap:
             return int(np.clip(20_000 // length, 32, 256))
         if not task.time_limited:
-            pilot = self._play(candidate, np.arange(2, dtype=np.uint64), Purpose.VALIDATE)
-            self.ledger.other_steps += pilot.steps
-            length = 4 * int(pilot.lengths.max())
+            length = 4 * int(self._play(candidate, np.arange(2, dtype=np.uint64), Purpose.VALIDATE).lengths.max())
         return int(np.clip(min(16_000, self._budget // 4) // length, 4, 256))
+
+    def _promote(self, scored: Scored) -> bool:
+        """Play the rest of the full set. Returns whether the candidate is now the champion."""
+        ledger, champion = self.ledger, self._champion
+        if len(scored.returns) < ledger.size:
+            rest = self._play(scored.candidate, self._common[len(scored.returns) :], Purpose.VALIDATE)
+            ledger.full_steps += rest.steps
+            scored = scored._replace(
+                returns=np.append(scored.returns, rest.returns), failed=np.append(scored.failed, rest.failed)
+            )
+        if champion and scored.rank <= champion.rank:
+            return False
+        survival, mean = scored.rank
+        if champion is None or ledger.mark is None or survival > champion.rank[0] or self._is_advance(mean):
+            ledger.mark, ledger.marked_at = mean, scored.steps
+        self._champion = scored
+        return True
+
+    def _is_advance(self, mean: float) -> bool:
+        first, mark = self.ledger.first or 0.0, self.ledger.mark or 0.0
+        return mean - mark > 0.01 * min(abs(mean - first), abs(mean))
 
     def _confirm(self, candidate: Candidate) -> bool:
         """Whether new episodes put the mean two standard errors above the target, with no failure."""
@@ -140,27 +186,13 @@ class Validator:
         count = ledger.size if self._rollouts.task.cheap else max(3 * ledger.size // 8, 2)
         for _ in range(2):
             episodes = self._play(candidate, seeds.draw(rng, count), Purpose.CONFIRM)
-            ledger.other_steps += episodes.steps
             returns = np.append(returns, episodes.returns)
             if episodes.failed.any() or returns.mean() < self._target:
                 return False
         return bool(returns.mean() - 2 * returns.std(ddof=1) / np.sqrt(len(returns)) >= self._target)
 
-    def _keep(self, candidate: Candidate, steps: int, returns: list[float], failed: list[bool]) -> None:
-        ledger, mean = self.ledger, float(np.mean(returns))
-        fewer_failures = sum(failed) < sum(ledger.best_failed)
-        if ledger.first is None or ledger.mark is None:
-            ledger.first = ledger.mark = mean
-        elif fewer_failures or mean - ledger.mark > 0.01 * min(abs(mean - ledger.first), abs(mean)):
-            ledger.mark, ledger.marked_at = mean, steps
-        self.best, ledger.best_method, ledger.best_at = candidate, candidate.method, steps
-        ledger.best_returns, ledger.best_failed = returns, failed
-
     def _play(self, candidate: Candidate, episode_seeds: Array, purpose: Purpose) -> Episodes:
         episodes = self._rollouts.play(candidate.actor, candidate.weights, episode_seeds, purpose)
+        self.ledger.steps += episodes.steps
         self.faults += episodes.faults
         return episodes
-
-
-def _rank(returns: list[float], failed: list[bool]) -> tuple[int, float]:
-    return -sum(failed), float(np.mean(returns))
