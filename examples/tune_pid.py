@@ -12,7 +12,7 @@ DT = 3.0  # Seconds between samples.
 def reset(key):
     """A scenario: uncertain kinetics and heat transfer, a set-point step at 60 s and a load step at 300 s."""
     draw = jax.random.uniform(key, (4,), minval=-1.0)
-    scenario = {"rate": 1 + 0.1 * draw[0], "cooling": 1 + 0.1 * draw[1], "step": 6 * draw[2], "load": 10 * draw[3]}
+    scenario = {"rate": 1 + 0.1 * draw[0], "cooling": 1 + 0.1 * draw[1], "step": 5 * draw[2], "load": 10 * draw[3]}
     return {"time": 0.0, "concentration": 0.5, "temperature": 350.0, "jacket": 300.0, **scenario}
 
 
@@ -42,7 +42,7 @@ task = steepest.Plant.continuous(
     reward=lambda x, coolant: -abs(set_point(x) - x["temperature"]) - 1e-3 * (coolant - x["jacket"]) ** 2,
     terminated=lambda x: x["temperature"] > 400,  # The safety trip.
     observe=observe,
-    action_space=gymnasium.spaces.Box(270.0, 330.0, ()),  # The coolant's temperature saturates.
+    action_space=gymnasium.spaces.Box(265.0, 330.0, ()),  # The coolant's temperature saturates.
     horizon=200,
     dt=DT,
     name="reactor",
@@ -53,7 +53,7 @@ def pid(gains, y, memory):
     error = y["set_point"] - y["temperature"]
     slope = (y["temperature"] - memory["previous"]) / DT
     wanted = 300 + gains["kp"] * error + memory["integral"] - gains["kd"] * slope
-    saturated = (wanted < 270) | (wanted > 330)
+    saturated = (wanted < 265) | (wanted > 330)
     integral = memory["integral"] + jnp.where(saturated, 0, gains["ki"] * error * DT)
     return wanted, {"integral": integral, "previous": y["temperature"]}
 

@@ -102,8 +102,9 @@ def test_a_scale_of_zero_holds_a_parameter():
     assert run.policy.params["kp"] > 0.3
 
 
-def test_a_tuned_controller_is_saved_loaded_and_resumed(tmp_path):
-    start = pi()
+@pytest.mark.parametrize("law", [arithmetic, with_numpy])
+def test_a_tuned_controller_is_saved_loaded_and_resumed(law, tmp_path):
+    start = pi(law)
     whole = steepest.train(TANK, policy=start, steps=6000)
 
     def interrupt(row):
