@@ -100,13 +100,16 @@ def maximize(
     objective = _Objective(f, vectorized)
     first = objective.repeat(searcher.x, 2)
     noisy = len(first) == 2 and not is_flat(np, first)
-    best, record, rounds, confirm_from = searcher.x, _mean(first)[0], 1.0, 0
+    best, record, rounds, confirm_from = searcher.x, first.max(initial=-math.inf), 1.0, 0
     while (affordable := (budget - closing - objective.count) // searcher.population) > 0:
         points, repeats = searcher.ask(), min(2 * round(rounds) if noisy else 1, affordable)
         measured = np.column_stack([objective(points) for _ in range(repeats)])
         values = measured[:, 0]
         if repeats > 1:
-            values, rounds = np.array([_mean(row[np.isfinite(row)])[0] for row in measured]), next_rounds(rounds, measured)
+            values, rounds = (
+                np.array([_mean(row[np.isfinite(row)])[0] for row in measured]),
+                next_rounds(rounds, measured),
+            )
         searcher.tell(values)
         if values.max() > record:
             best, record = points[values.argmax()], values.max()

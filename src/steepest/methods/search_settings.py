@@ -80,4 +80,4 @@ class Uniform(SearchMethod):
 
     name = "uniform"
     population: int = count(32, "candidates in a generation, the best so far among them", low=2, high=MAX_POPULATION)
-    radius: float = positive(4.0, "half the box's width, in units of sigma, where there are no bounds")
+    radius: float = positive(8.0, "half the box's width, in units of sigma, where there are no bounds")

@@ -1,0 +1,56 @@
+"""Default settings work, with no tuning, on tasks whose best policy is known."""
+
+import jax
+import numpy as np
+import pytest
+from gymnasium import spaces
+from probes import Probe, limited
+
+import steepest
+
+
+@pytest.mark.parametrize("task", ["lqr/double-integrator", "lqr/laplacian"])
+@pytest.mark.parametrize("method", ["npg", "es", "ars", "cma"])
+def test_comes_within_two_percent_of_the_best_static_gain(method, task):
+    facts = steepest.train(task, method, "linear", seed=10).facts
+    assert -1e-9 < facts["excess_episode_cost"] < 0.02
+    assert facts["stable"]
+
+
+class Tightrope(Probe):
+    """Pays a bonus for each step survived, and a little for pace, which risks a fall."""
+
+    def step(self, action):
+        observation, _, ended, *rest = super().step(action)
+        falls = self.np_random.random() < 0.05 + 0.1 * max(action[0], 0)
+        return observation, 5 + float(action[0]), ended or falls, *rest
+
+
+def test_an_estimated_survival_bonus_steers_a_search_but_not_its_reported_returns(monkeypatch):
+    from steepest.methods.searches import Search
+
+    told, tell = [], Search.tell
+    monkeypatch.setattr(Search, "tell", lambda self, values: told.append(values.mean()) or tell(self, values))
+    rows = [
+        steepest.train(limited(Tightrope), steepest.ARS(sigma=1e-3, survival_bonus=bonus), steps=640).history[0]
+        for bonus in (0, None)
+    ]
+    assert rows[0]["return"] == rows[1]["return"] == pytest.approx(told[0])
+    assert told[-1] == pytest.approx(0.1 * told[0], rel=0.02)
+
+
+@pytest.mark.parametrize("method", ["cma", "es", "ars"])
+def test_tuning_a_controller_sees_through_noisy_scenarios_and_compiles_once(method):
+    """Each scenario favours a setting of its own, drawn about 2 with spread 1."""
+    traces = []
+
+    def step(wanted, action, key):
+        traces.append(1)
+        return wanted, -((action[0] - wanted[0]) ** 2), False
+
+    plant = steepest.Plant(lambda key: 2 + jax.random.normal(key, (1,)), step, spaces.Box(-9, 9, (1,)), horizon=1)
+    controller = steepest.Controller(lambda params, observation, memory: (params["level"], memory), {"level": [1.0]})
+    counts = []
+    run = steepest.train(plant, method, controller, 40_000, callback=lambda row: counts.append(len(traces)))
+    np.testing.assert_allclose(run.policy.params["level"], 2, atol=0.2)
+    assert counts[-1] == counts[0]
