@@ -61,6 +61,8 @@ def steepest(in_empty_folder, monkeypatch, capfd):
         ("train task.py:mkae", "Did you mean 'make'"),
         ("train task.py:make --env-arg fail_at=1", "Did you mean 'fails_at'"),
         ("train Pendulum-v1 --env-arg g", "KEY=VALUE"),
+        ("train Pendulum-v1 --env-arg g=9,8m", "takes a value like 10.0"),
+        ("train Hopper-v5 --env-arg xml_file=./missing.xml", "does not exist"),
         ("train Pendulum-v1 --env-arg max_episode_steps=0", "whole number"),
         ("train Pendulum-v1 --method trop", "Did you mean 'trpo'"),
         ("train Pendulum-v1 --method trpo --set maxkl=1", "Did you mean 'max_kl'"),

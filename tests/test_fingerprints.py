@@ -79,6 +79,19 @@ def test_real_changes_are_caught():
     assert len(set(map(print_of, tasks))) == len(tasks)
 
 
+def test_an_environment_is_known_by_the_outer_quantities_that_it_reads():
+    def falling(gravity, spent=0.0):
+        class Falling(Probe):
+            def act(self, action):
+                nonlocal spent
+                spent += 1
+                return gravity
+
+        return Falling()
+
+    assert print_of(falling(9.8)) == print_of(used(falling(9.8))) != print_of(falling(1.6))
+
+
 @dataclasses.dataclass(frozen=True)
 class Spring:
     stiffness: float

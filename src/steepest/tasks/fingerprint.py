@@ -85,7 +85,7 @@ def _pieces(value: Any, depth: int, seen: set[Any]) -> Iterator[str | bytes]:
         yield value.__name__
         if _is_users(value) and value not in seen:
             seen.add(value)
-            children = _code(value) if inspect.isfunction(value) else map(_source, _methods(value))
+            children = _function_parts(value) if inspect.isfunction(value) else _class_parts(value)
     elif inspect.ismethod(value):
         children = (value.__func__, value.__self__)
     elif hasattr(type(value), "__array__") and np.asarray(value).dtype != object:
@@ -119,22 +119,37 @@ def _methods(kind: type) -> list[Any]:
 
 
 def _class_constants(kind: type) -> dict[str, Any]:
-    plain = int | float | str | tuple | np.ndarray
+    plain = (int, float, str, tuple, np.ndarray)
     return {name: value for name, value in _members(kind) if isinstance(value, plain) and not name.startswith("__")}
 
 
-def _code(function: Any) -> list[Any]:
-    """A function's source and defaults, and the outer values that it reads but does not change."""
-    steps = list(_instructions(function.__code__))
-    read = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
-    outer = {name: function.__globals__[name] for name in read & function.__globals__.keys()}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # The cell is still empty.
-            outer[name] = cell.cell_contents
-    changed = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
-    nodes = list(_nodes([function]))
-    changed |= _written(nodes) if nodes else {name for name in outer if isinstance(outer[name], list | dict)}
-    return [_source(function), function.__defaults__, {name: outer[name] for name in outer.keys() - changed}]
+def _function_parts(function: Any) -> list[Any]:
+    return [_source(function), function.__defaults__, _outer_constants([function])]
+
+
+def _class_parts(kind: type) -> list[Any]:
+    """Of outer values, only physical quantities: an environment also reads paths, flags and the like."""
+    methods = _methods(kind)
+    outer = _outer_constants(methods)
+    quantities = {name: value for name, value in outer.items() if isinstance(value, float | np.ndarray)}
+    return [*map(_source, methods), quantities] if methods else []
+
+
+def _outer_constants(functions: list[Any]) -> dict[str, Any]:
+    """The global and enclosed values that some of the functions read, and none of them changes."""
+    outer: dict[str, Any] = {}
+    changed = set()
+    for function in functions:
+        steps = list(_instructions(function.__code__))
+        read = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+        outer |= {name: function.__globals__[name] for name in read & function.__globals__.keys()}
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # The cell is still empty.
+                outer[name] = cell.cell_contents
+        changed |= {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+        nodes = list(_nodes([function]))
+        changed |= _written(nodes) if nodes else {name for name in outer if isinstance(outer[name], list | dict)}
+    return {name: outer[name] for name in outer.keys() - changed}
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

@@ -36,7 +36,7 @@ def _locomotion(
         speeds = size * rng.standard_normal(env.model.nv) if gaussian_speeds else rng.uniform(-size, size, env.model.nv)
         data.qvel = env.init_qvel + speeds
 
-    def reward(sim: Sim, action: Array) -> Array:
+    def reward(sim: Any, action: Array) -> Array:
         total = env._forward_reward_weight * sim.rate - env._ctrl_cost_weight * np.vecdot(action, action)
         if healthy:
             sim.healthy = healthy(sim)  # Kept for `terminated`, which runs next.

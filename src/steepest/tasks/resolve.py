@@ -80,7 +80,7 @@ def from_record(identity: Mapping[str, Any], task: TaskLike, args: Mapping[str, 
 
 def checked_identity(stored: Any) -> dict[str, Any]:
     """A stored task's identity with every field present, and each of the right type."""
-    blank = {"label": "an unnamed task", "name": None, "args": {}, "source": "", "fingerprint": ""}
+    blank: dict[str, Any] = {"label": "an unnamed task", "name": None, "args": {}, "source": "", "fingerprint": ""}
     kinds: dict[str, Any] = {name: type(value) for name, value in blank.items()} | {"name": str | None}
     if not isinstance(stored, dict) or not all(isinstance((blank | stored)[name], kinds[name]) for name in blank):
         raise SteepestError("The stored description of the task is damaged.")
@@ -221,6 +221,10 @@ def _from_id(name: str, args: dict[str, Any]) -> Task:
         raise missing_extra(name, "box2d") if "box2d" in entry else SteepestError(str(error)) from error
     except ImportError as error:  # Gymnasium keeps some retired ids, which only say where they went.
         raise SteepestError(f"Cannot make {name}: {error}") from error
+    except Exception as error:
+        if isinstance(error, SteepestError) or not (args and entry.startswith("gymnasium.")):
+            raise  # The user's own code shows its traceback.
+        raise SteepestError(f"Cannot make {name} with {args}: {type(error).__name__}: {error}") from error
 
 
 def _check_arguments(function: Any, args: Mapping[str, Any]) -> None:
@@ -232,6 +236,12 @@ def _check_arguments(function: Any, args: Mapping[str, Any]) -> None:
         known = [parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
         for name in args.keys() - set(known):
             raise unknown("task argument", name, [*known, "max_episode_steps"])
+    for parameter in parameters:
+        if isinstance(parameter.default, bool | float) and isinstance(args.get(parameter.name), str):
+            raise SteepestError(
+                f"The task argument {parameter.name} takes a value like {parameter.default!r}, "
+                f"not the text {args[parameter.name]!r}."
+            )
     try:
         signatures[0].bind(**args)
     except TypeError as error:
