@@ -54,3 +54,14 @@ def test_tuning_a_controller_sees_through_noisy_scenarios_and_compiles_once(meth
     run = steepest.train(plant, method, controller, 40_000, callback=lambda row: counts.append(len(traces)))
     np.testing.assert_allclose(run.policy.params["level"], 2, atol=0.2)
     assert counts[-1] == counts[0]
+
+
+def test_candidates_that_run_away_do_not_set_the_inputs_scale():
+    def step(x, u, key):
+        speed = x[1] + 0.3 * u[0]
+        return jax.numpy.array([x[0] + 0.3 * speed, speed]), -(x[0] ** 2), False
+
+    plant = steepest.Plant(lambda key: np.array([1.0, 0]), step, spaces.Box(-5, 5, (1,)), 40, lambda x, key: x[:1])
+    for seed in range(3):
+        run = steepest.train(plant, steepest.CMA(episodes=1), steepest.Linear(history=2), 60_000, seed=seed)
+        assert run.score > -1.4  # Doing nothing gives -40.

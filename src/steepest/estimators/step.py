@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from steepest.errors import unknown
@@ -42,7 +43,7 @@ def trust_region_step(
 
 def conjugate_gradient(product: Callable[[Array], Array], g: Array, iterations: int) -> Array:
     """Approximately solve Bx = g from x = 0. Every iterate has xᵀBx = gᵀx, on which the step rule relies."""
-    solved = (10 * jnp.finfo(g.dtype).eps) ** 2 * (g @ g)
+    solved = (10 * np.finfo(g.dtype).eps) ** 2 * (g @ g)
 
     def iterate(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         x, residual, direction = state

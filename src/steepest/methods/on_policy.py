@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -160,7 +161,7 @@ class OnPolicy(Learner[Settings]):
         )
 
 
-_SCHEDULES = {
+_SCHEDULES: dict[str, Callable[[Array], Array]] = {
     "constant": jnp.ones_like,
     "linear": lambda progress: 1 - 0.95 * progress,
     "cosine": lambda progress: 0.05 + 0.475 * (1 + jnp.cos(jnp.pi * progress)),

@@ -30,8 +30,10 @@ class SearchDriver(Driver):
     def __init__(self, settings: SearchMethod, start: Start, rollouts: Rollouts, seed: int) -> None:
         self._settings, self._start, self._rollouts, self._seed = settings, start, rollouts, seed
         self.description = f"{settings.name} ({start.actor})"
-        actor, sigma = start.actor, settings.sigma or default_sigma(settings, start)
-        low, high = -np.inf, np.inf
+        actor = start.actor
+        sigma: Array = settings.sigma or default_sigma(settings, start)
+        low: Array = -np.inf
+        high: Array = np.inf
         if isinstance(actor, ControllerActor):
             if not actor.controller.start.size:
                 raise SteepestError("This Controller has no parameters to tune.")
@@ -78,7 +80,7 @@ class SearchDriver(Driver):
         return trees.flatten((self._search.state, self._moments, self._average, np.array(numbers)))
 
     def restore(self, saved: Mapping[str, Array]) -> bool:
-        template = (self._search.state, self._moments, 0, 0)
+        template = (self._search.state, self._moments, self._average, np.zeros(0))
         self._search.state, self._moments, self._average, numbers = trees.refill(template, saved)
         generation, longest, self._rounds, self._first_pay = numbers.tolist()
         self._search.generation, self._budget.longest = int(generation), int(longest)
@@ -99,12 +101,22 @@ class SearchDriver(Driver):
                 measure=self._adapts,
             )
             self._budget.note(played)
-            if played.inputs:
-                self._moments = normaliser.merge(np, self._moments, normaliser.pool(np, played.inputs))
+            self._note_inputs(played)
             rounds.append(played)
             remaining -= played.steps
-        joined = {name: np.concatenate([getattr(part, name) for part in rounds]) for name in _OUTCOMES}
-        return rounds[0]._replace(**joined, inputs=None, faults=sum((part.faults for part in rounds), ()))
+        joined: dict[str, Array] = {name: np.hstack([getattr(part, name) for part in rounds]) for name in _OUTCOMES}
+        return Episodes(**joined, faults=sum((part.faults for part in rounds), ()))
+
+    def _note_inputs(self, episodes: Episodes) -> None:
+        """Candidates that run away must not set the inputs' scale, so only the better half count.
+
+        ARS is the exception: its candidates stay close together, and it is defined on all that they see.
+        """
+        if inputs := episodes.inputs:
+            if not isinstance(self._settings, ARS):
+                fitness = self._by_candidate(episodes.fitness()).mean(axis=1)
+                inputs = inputs._replace(count=inputs.count * np.repeat(fitness >= np.median(fitness), self._scenarios))
+            self._moments = normaliser.merge(np, self._moments, normaliser.pool(np, inputs))
 
     def _by_candidate(self, outcomes: Array) -> Array:
         """`[candidates, scenarios]`, from one value for each episode of each round."""

@@ -25,6 +25,7 @@ class Search(abc.ABC, Generic[Settings]):
     """
 
     state: Any
+    size: int
 
     def __init__(self, settings: Settings, x0: Array, sigma: Array, low: Array, high: Array, seed: int) -> None:
         self.settings, self.size, self.generation = settings, x0.size, 0
