@@ -16,7 +16,7 @@ _INTRODUCTION = """\
 
 Steepest's methods follow Rajeswaran and Lowrey's notes, "Policy Gradient Methods" (University of Washington
 CSE599G, 2018), and Ben Recht's posts, "The Policy of Truth" and its sequels (2018). This page tests what those
-sources lead one to expect, using Steepest's own estimators and methods.
+sources lead one to expect, and a few related claims of ours, using Steepest's own estimators and methods.
 
 `python -m benchmarks.claims` writes this page and its figures; it needs the `plot` extra. Every measured figure and
 every verdict is computed. Unless a section says otherwise, a line is the median over seeds and its band is their
