@@ -15,13 +15,13 @@ _MAX_BYTES = 256 * 2**20
 
 
 class Transitions(NamedTuple):
-    """Rows whose value target is `reward + discount * V(later_inputs)`."""
+    """Rows whose value target is `reward + goes_on * γ ** (later_age - age) * V(later_inputs)`."""
 
     inputs: Array
     later_inputs: Array
     action: Array
     reward: Array
-    discount: Array
+    goes_on: Array
     age: Array
     later_age: Array
 
@@ -39,13 +39,13 @@ def empty(capacity: int, least: int, inputs: int, actions: int) -> Replay:
     return Replay(ring, np.zeros(inputs), np.zeros((), int))
 
 
-def add(replay: Replay, batch: Batch, gamma: float, lookahead: int) -> Replay:
+def add(replay: Replay, batch: Batch, gamma: Array, lookahead: int) -> Replay:
     origin = jnp.where(replay.added > 0, replay.origin, batch.observation[0, 0])
     reward, discount, until = returns.n_step(batch, gamma, lookahead)
     later_inputs = jnp.take_along_axis(batch.next_observation, until[..., None], axis=0, mode="clip")
     later_age = batch.age + 1 + until - np.arange(len(until))[:, None]
     inputs = (rows - origin[None, None] for rows in (batch.observation, later_inputs))
-    new = Transitions._make([*inputs, batch.action, reward, discount, batch.age, later_age])
+    new = Transitions._make([*inputs, batch.action, reward, discount > 0, batch.age, later_age])
     places = (replay.added + np.arange(reward.size)) % len(replay.ring.reward)
 
     def store(old: Array, rows: Array) -> Array:

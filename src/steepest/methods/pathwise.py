@@ -23,6 +23,7 @@ from steepest.trees import Array
 _TYPICAL_VALUE = 10.0  # Of earning a typical reward for ever.
 _CRITIC_STEPS = 2  # For each step of the policy.
 _OVERSHOOT_PENALTY = 5.0
+_FURTHEST = 500
 
 
 class Networks(NamedTuple):
@@ -34,6 +35,7 @@ class Networks(NamedTuple):
 class Scale(NamedTuple):
     """Of recent rewards."""
 
+    mean: Array
     mean_square: Array
     largest: Array
 
@@ -72,7 +74,7 @@ class Pathwise(Learner[DPG]):
             Networks(critic.untrained(start.params), critic.untrained(q), q),
             start._replace(spread=np.full(actions, settings.initial_std, np.float32)),
             normaliser.empty(inputs),
-            Scale(np.zeros(()), np.zeros(())),
+            Scale(*np.zeros(3)),
             replay.empty(settings.memory, settings.batch, inputs, actions),
         )
 
@@ -92,16 +94,17 @@ class Pathwise(Learner[DPG]):
         settings, fresh = self.settings, batch.reward.size
         charged, moments = self.prepare(batch, state.moments)
         taken = charged._replace(action=self._limit(charged.action))
-        memory = replay.add(state.memory, taken, self.gamma, settings.lookahead)
-        steps = memory.added.astype(jnp.float32)
+        steps = (state.memory.added + fresh).astype(jnp.float32)
         scale = _rescale(state.scale, batch.reward, charged.reward, jnp.minimum(2 * fresh / steps, 1))
+        gamma, future = self._discount(scale)
+        memory = replay.add(state.memory, taken, gamma, settings.lookahead)
         state = State(state.networks, self.follow(state.delivered, moments), moments, scale, memory)
 
         draws = seeds.normal(jnp, seeds.derive(seed, np.uint64(0)), settings.minibatch * self.network.actions.size)
         jitter = settings.smoothing * draws.reshape(settings.minibatch, -1).astype(jnp.float32)
         slowing = 1 / (1 + steps / settings.anneal)
         networks, losses = jax.lax.scan(
-            lambda networks, lessons: self._learn(networks, lessons, jitter, slowing),
+            lambda networks, lessons: self._learn(networks, lessons, jitter, slowing, future),
             state.networks,
             self._lessons(state, seeds.derive(seed, np.uint64(1)), fresh),
         )
@@ -110,7 +113,11 @@ class Pathwise(Learner[DPG]):
         rate = jnp.minimum(fresh / jnp.minimum(settings.average, steps / 8), 1)
         averaged = state.delivered.params + rate * (networks.policy.params - state.delivered.params)
         delivered = state.delivered._replace(params=averaged, spread=jnp.full_like(state.delivered.spread, std))
-        return state._replace(networks=networks, delivered=delivered), {"std": std, "critic_loss": losses.mean()}
+        return state._replace(networks=networks, delivered=delivered), {
+            "std": std,
+            "gamma": gamma,
+            "critic_loss": losses.mean(),
+        }
 
     def _lessons(self, state: State, seed: Array, fresh: int) -> Lesson:
         """Everything that one update learns from, as `[rounds, critic steps, minibatch, ...]`."""
@@ -124,17 +131,26 @@ class Pathwise(Learner[DPG]):
             alike = self.adapts and self.network.hidden and not self.finite_horizon
             return View(x, x if alike else self.critic_inputs(inputs, age, state.moments))
 
-        usual = jnp.sqrt(state.scale.mean_square) * self._future / _TYPICAL_VALUE
+        gamma, future = self._discount(state.scale)
+        usual = jnp.sqrt(state.scale.mean_square) * future / _TYPICAL_VALUE
         unit = jnp.maximum(usual, 1.2 * state.scale.largest / action_value.REACH)
         reward = (drawn.reward / jnp.where(unit > 0, unit, 1)).astype(jnp.float32)
         now, later = view(drawn.inputs, drawn.age), view(drawn.later_inputs, drawn.later_age)
         lessons: Lesson = jax.tree.map(
             lambda field: field.reshape(*shape, *field.shape[1:]),
-            Lesson(now, later, drawn.action, reward, drawn.discount),
+            Lesson(
+                now,
+                later,
+                drawn.action,
+                reward,
+                drawn.goes_on * gamma.astype(jnp.float32) ** (drawn.later_age - drawn.age),
+            ),
         )
         return lessons
 
-    def _learn(self, networks: Networks, lessons: Lesson, jitter: Array, slowing: Array) -> tuple[Networks, Array]:
+    def _learn(
+        self, networks: Networks, lessons: Lesson, jitter: Array, slowing: Array, future: Array
+    ) -> tuple[Networks, Array]:
         """A few steps of Q toward its targets, then one of the policy up Q's slope."""
         settings, (policy, q, slow_q) = self.settings, networks
         chosen = self._limit(self._outputs(policy.params, rows(lessons.later.policy)))
@@ -146,22 +162,33 @@ class Pathwise(Learner[DPG]):
             return critic.descend(q, slope, slowing * settings.critic_step_size), loss
 
         q, losses = jax.lax.scan(fit, q, (lessons.now.q, lessons.action, lessons.reward + lessons.discount * later))
-        slope = jax.grad(self._policy_loss)(policy.params, q.params, View._make(x[0] for x in lessons.now), jitter)
+        now = View._make(x[0] for x in lessons.now)
+        slope = jax.grad(self._policy_loss)(policy.params, q.params, now, jitter, future)
         policy = critic.descend(policy, slope, slowing * settings.step_size)
         slow_q = jax.tree.map(lambda slow, fast: slow + settings.tracking * (fast - slow), slow_q, q.params)
         return Networks(policy, q, slow_q), losses
 
-    def _policy_loss(self, params: Array, q: Layers, now: View, jitter: Array) -> Array:
+    def _policy_loss(self, params: Array, q: Layers, now: View, jitter: Array, future: Array) -> Array:
         outputs = self._outputs(params, now.policy)
         legal = jax.lax.stop_gradient(self._limit(outputs))
         # The slope at a bound still reaches an output beyond it, and a penalty holds that output near.
         worth = action_value.value(q, now.q, outputs + jax.lax.stop_gradient(legal - outputs) + jitter)
         penalty = self.settings.effort * outputs**2 + _OVERSHOOT_PENALTY * (outputs - legal) ** 2
-        return _TYPICAL_VALUE / self._future * penalty.mean() - worth.mean()
+        return _TYPICAL_VALUE / future * penalty.mean() - worth.mean()
 
-    @property
-    def _future(self) -> float:
-        return min(1 / (1 - self.gamma), self.horizon) if self.gamma < 1 else self.horizon
+    def _discount(self, scale: Scale) -> tuple[Array, Array]:
+        """γ, and the number of steps that it looks ahead.
+
+        Where rewards mostly cancel or are rare, a short view mistakes their swings for progress. By default
+        the view therefore lengthens with their mean square over their squared mean, up to half an episode.
+        """
+        future = jnp.float32(min(1 / (1 - self.gamma), self.horizon) if self.gamma < 1 else self.horizon)
+        if self.settings.gamma is not None or self.finite_horizon:
+            return jnp.asarray(self.gamma), future
+        unevenness = jnp.where(scale.mean_square > 0, scale.mean_square / (scale.mean**2 + 1e-9 * scale.mean_square), 1)
+        shortest = 1 / (1 - self.gamma)
+        future = jnp.minimum(shortest * unevenness, max(min(self.horizon / 2, _FURTHEST), shortest))
+        return 1 - 1 / future, future.astype(jnp.float32)
 
     def _outputs(self, params: Array, x: Array) -> Any:
         return self.network.forward(jnp, self.network.layers(params), x)
@@ -177,6 +204,9 @@ class Pathwise(Learner[DPG]):
 def _rescale(scale: Scale, rewards: Array, charged: Array, rate: Array) -> Scale:
     """A simulation that is blowing up can raise the scale only so far in one batch."""
     ceiling = jnp.where(scale.largest > 0, 30 * scale.largest, jnp.inf)
-    mean_square = jnp.mean(jnp.minimum(jnp.abs(rewards), ceiling) ** 2)
-    largest = jnp.maximum((1 - rate) * scale.largest, jnp.minimum(jnp.abs(charged).max(), ceiling))
-    return Scale(scale.mean_square + rate * (mean_square - scale.mean_square), largest)
+    rewards = jnp.clip(rewards, -ceiling, ceiling)
+    return Scale(
+        scale.mean + rate * (rewards.mean() - scale.mean),
+        scale.mean_square + rate * (jnp.mean(rewards**2) - scale.mean_square),
+        jnp.maximum((1 - rate) * scale.largest, jnp.minimum(jnp.abs(charged).max(), ceiling)),
+    )
