@@ -212,3 +212,27 @@ def test_threads_and_resuming_change_nothing_with_every_effect_on(tmp_path):
     whole = steepest.train(task, workers=1, **options)
     assert steepest.train(task, workers=3, out=tmp_path, callback=interrupt, **options).steps < whole.steps
     assert_same_run(steepest.resume(tmp_path, task, workers=2), whole)
+
+
+@pytest.mark.parametrize("weld", ["", '<equality><weld body1="puck"/></equality>'])
+def test_external_forces_are_mujocos_in_the_air_pushed_and_on_the_ground(weld):
+    import mujoco
+
+    task = MujocoTask(
+        f"""<mujoco><option timestep="0.01" integrator="RK4"/><worldbody><geom type="plane" size="9 9 1"/>
+        <body name="puck" pos="0 0 0.3"><joint name="z" type="slide"/><geom size="0.1" mass="1"/></body></worldbody>
+        <actuator><motor joint="z" ctrlrange="-30 30"/></actuator>{weld}</mujoco>""",
+        observe=lambda sim: sim.cfrc_ext[:, 1],
+        reward=lambda sim, action: sim.qpos[:, 0],
+        refresh=False,
+    )
+    simulations, data, felt = task.simulations(1, threads=1), mujoco.MjData(task.model), []
+    simulations.reset(np.arange(1), np.zeros(1, np.uint64))
+    for t in range(60):
+        data.ctrl[0] = 30.0 * (t >= 40)
+        data.xfrc_applied[1, 2] = simulations.sim.xfrc_applied[0, 1, 2] = float(t == 5)
+        felt.append(simulations.step(data.ctrl[None], None).observation[0])
+        mujoco.mj_step(task.model, data)
+        mujoco.mj_rnePostConstraint(task.model, data)
+        np.testing.assert_allclose(felt[-1], data.cfrc_ext[1], atol=1e-9)
+    assert np.array(felt)[[0, 5, 30, 59]].any(axis=1).tolist() == [bool(weld), True, True, bool(weld)]

@@ -132,9 +132,14 @@ class Network:
     def _vector_units(self) -> tuple[Array, ...]:
         return tuple(row[0] for row in self.units)
 
+    @functools.cached_property
+    def _rescales(self) -> bool:
+        offset, scale, *_ = self.units
+        return bool(offset.any() or (scale != 1).any())
+
     def legal(self, xp: Namespace, sample: Array) -> Array:
         offset, scale, low, high = self._vector_units if sample.ndim == 1 else self.units
-        return xp.minimum(xp.maximum(offset + scale * sample, low), high)
+        return xp.minimum(xp.maximum(offset + scale * sample if self._rescales else sample, low), high)
 
     def bind(self, xp: Namespace, weights: Weights) -> Bound:
         return Bound(self.layers(weights.params), weights.centre[None], weights.gain[None])

@@ -81,4 +81,5 @@ class Stepper:
         actions = np.zeros((self._capacity, action.shape[1]), action.dtype)
         actions[live] = action
         observation, reward, terminated, truncated = self._simulations.step(actions, self._running)
-        return Step(observation[live], reward[live], terminated[live], None if truncated is None else truncated[live])
+        truncated = None if truncated is None else truncated[live]
+        return Step(observation.take(live, axis=0), reward[live], terminated[live], truncated)

@@ -63,6 +63,7 @@ class Sim:
         self._batch, self.model = batch, batch.model
         self._contact_forces = np.zeros((batch.nsim, batch.model.nbody, 6))
         self._outdated = np.zeros(batch.nsim, bool)
+        self._contacts, self._equalities, self._applied = map(batch.bind, ("ncon", "ne", "xfrc_applied"))
         self.read_contact_forces = False
         self.bindings = 0  # A derived field is zero until the batch's next call after its first use.
 
@@ -83,11 +84,15 @@ class Sim:
     def cfrc_ext(self) -> Array:
         """External forces on bodies, which `mj_step` leaves for `mj_rnePostConstraint` to compute."""
         self.read_contact_forces = True
-        for slot in np.flatnonzero(self._outdated).tolist():
-            data = self._batch.get_data(slot, self.scratch)
-            mujoco.mj_rnePostConstraint(self.model, data)
-            self._contact_forces[slot] = data.cfrc_ext
-        self._outdated[:] = False
+        if np.count_nonzero(self._outdated):
+            self._contact_forces[self._outdated] = 0.0
+            # Each costs a copy of its whole MjData. A robot in the air, with nothing pulling at it, needs none.
+            touched = self._contacts | self._equalities | self._applied.any(axis=(1, 2)) | self.model.ntendon
+            for slot in np.flatnonzero(self._outdated & (touched > 0)).tolist():
+                data = self._batch.get_data(slot, self.scratch)
+                mujoco.mj_rnePostConstraint(self.model, data)
+                self._contact_forces[slot] = data.cfrc_ext
+            self._outdated.fill(False)
         return self._contact_forces
 
     @functools.cached_property
@@ -95,7 +100,10 @@ class Sim:
         return mujoco.MjData(self.model)
 
     def note_step(self, running: Array | None) -> None:
-        self._outdated[:] = True if running is None else running
+        if running is None:
+            self._outdated.fill(True)
+        else:
+            self._outdated[:] = running
 
     def note_reset(self, slots: Array) -> None:
         self._outdated[slots], self._contact_forces[slots] = False, 0.0
@@ -180,7 +188,8 @@ class MujocoSimulations(ArraySimulations):
             self._batch.step(running, task.substeps, self._stage)
         except batches.SimulationError as error:
             self._errors |= {slot: self._batch.error(slot) for slot in error.ids.tolist()}
-        state["time"] += 1
+        if task.push or task.noise is not None:  # Nothing else reads the time.
+            state["time"] += 1
         sim.note_step(running)
         if task.track:
             tracked = task.track(sim)

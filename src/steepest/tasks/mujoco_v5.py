@@ -10,6 +10,8 @@ from steepest.tasks.mujoco_simulations import Sim
 from steepest.tasks.mujoco_task import MujocoTask
 from steepest.trees import Array
 
+_SLOWEST, _FASTEST = np.array(-10.0), np.array(10.0)  # The planar walkers' observed speeds are clipped to these.
+
 
 def twin(env: Any, horizon: int) -> MujocoTask | None:
     define = _DEFINITIONS.get(type(env).__module__.rpartition(".")[2])
@@ -30,6 +32,8 @@ def _locomotion(
     """What all six share: go forward, spend little, and stay healthy."""
     hidden = ground_coordinates if env._exclude_current_positions_from_observation else 0
     size = env._reset_noise_scale
+    # NumPy converts a Python number at every use, which takes as long as the arithmetic.
+    pay, wage = np.array(env._forward_reward_weight, float), np.array(getattr(env, "_healthy_reward", 0), float)
 
     def reset(data: Any, rng: np.random.Generator) -> None:
         data.qpos = env.init_qpos + rng.uniform(-size, size, env.model.nq)
@@ -37,10 +41,10 @@ def _locomotion(
         data.qvel = env.init_qvel + speeds
 
     def reward(sim: Any, action: Array) -> Array:
-        total = env._forward_reward_weight * sim.rate - env._ctrl_cost_weight * np.vecdot(action, action)
+        total = pay * sim.rate - env._ctrl_cost_weight * np.vecdot(action, action)
         if healthy:
             sim.healthy = healthy(sim)  # Kept for `terminated`, which runs next.
-            total += env._healthy_reward * sim.healthy
+            np.add(total, wage, out=total, where=sim.healthy)
         return total - contact_cost(sim) if contact_cost else total
 
     return MujocoTask(
@@ -66,10 +70,10 @@ def _planar_walker(env: Any, horizon: int) -> MujocoTask:
 
     def healthy(sim: Sim) -> Array:
         state = np.concatenate([sim.qpos[:, 1:], sim.qvel], axis=1)
-        return ((low < state) & (state < high)).all(axis=1)
+        return np.logical_and.reduce((low < state) & (state < high), axis=1)
 
     def speeds(sim: Sim) -> list[Array]:
-        return [np.minimum(np.maximum(sim.qvel, -10.0), 10.0)]
+        return [np.minimum(np.maximum(sim.qvel, _SLOWEST), _FASTEST)]
 
     return _locomotion(env, horizon, ground_coordinates=1, more_inputs=speeds, healthy=healthy)
 
@@ -78,7 +82,7 @@ def _ant(env: Any, horizon: int) -> MujocoTask:
     lowest, highest = env._healthy_z_range
 
     def forces(sim: Sim) -> Array:
-        return _rows(np.clip(sim.cfrc_ext, *env._contact_force_range))
+        return _rows(sim.cfrc_ext.clip(*env._contact_force_range))
 
     return _locomotion(
         env,
