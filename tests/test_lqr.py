@@ -6,7 +6,9 @@ import hypothesis.strategies as st
 import jax
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.optimize
+import threadpoolctl
 
 from steepest import LinearSystem, SteepestError
 from steepest.runtime import jax_scope
@@ -127,3 +129,14 @@ def test_the_best_gain_does_not_depend_on_units():
     for one in (system, scaled):
         state_scale, action_scale = one.natural_scales()
         assert 0.1 < np.abs(one.best_static_gain * state_scale / action_scale[:, None]).max() < 10
+
+
+def test_the_solvers_hold_every_blas_to_one_thread_and_then_let_go(monkeypatch):
+    def threads():
+        return {pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"}
+
+    seen, solve = [], scipy.linalg.solve_discrete_are
+    monkeypatch.setattr(scipy.linalg, "solve_discrete_are", lambda *given: seen.append(threads()) or solve(*given))
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        lqr.riccati(*np.ones((4, 1, 1)))
+        assert (seen, threads()) == ([{1}], {2})

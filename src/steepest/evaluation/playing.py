@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import threadpoolctl
 
 from steepest import seeds
 from steepest.batch import Episodes
@@ -61,7 +62,9 @@ class Player:
         with self._open(len(scenarios)) as rollouts:
             for first in range(0, len(scenarios), size):
                 group = scenarios[first : first + size]
-                yield group, rollouts.play(self.actor, self.weights, group, seeds.Purpose.EVALUATE, record=record)
+                with threadpoolctl.threadpool_limits(1, "blas"):  # As in training.
+                    played = rollouts.play(self.actor, self.weights, group, seeds.Purpose.EVALUATE, record=record)
+                yield group, played
 
     def _open(self, episodes: int) -> Rollouts:
         if self._is_compiled:

@@ -19,6 +19,7 @@ _LONG_RUN = 2000  # Steps that stand in for an endless run.
 _GROWTH = 1.5  # A cost that rises by this factor over the last half of that run is not settling.
 
 
+@lqr.one_blas_thread()
 def assess(system: LinearSystem, given: Any) -> dict[str, Any]:
     """Exact for a linear policy, with or without history. Any other is simulated, and `exact` is false.
 

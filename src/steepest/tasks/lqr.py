@@ -4,10 +4,14 @@ The system is x' = Ax + Bu + w, and a step costs x'ᵀQx' + uᵀRu: the input, a
 *Episode cost* is the expected sum over the horizon. *Long-run cost* is the average over an endless run.
 """
 
+import contextlib
+import functools
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
+import threadpoolctl
 
 from steepest.errors import SteepestError
 from steepest.trees import Array, Namespace
@@ -36,6 +40,20 @@ class _Span(NamedTuple):
     discount: float
 
 
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """NumPy and SciPy each bring a BLAS, whose idle threads spin against the other's and slow it many times over."""
+    with _blas_libraries().limit(limits=1, user_api="blas"):
+        yield
+
+
+@functools.cache
+def _blas_libraries() -> Any:
+    import scipy.linalg  # noqa: F401 (a limit reaches only the libraries that are loaded)
+
+    return threadpoolctl.ThreadpoolController()
+
+
 def episode_cost(
     xp: Namespace, problem: Problem, gain: Array, action_std: Array | None = None, discount: float = 1.0
 ) -> Array:
@@ -61,6 +79,7 @@ def episode_gradient(
     return by_gain, 2 * by_variance * (0.0 if action_std is None else action_std)
 
 
+@one_blas_thread()
 def best_static_gain(problem: Problem, guess: Array | None = None) -> Array:
     """The constant gain with the least episode cost.
 
@@ -113,6 +132,7 @@ def long_run_gradient(problem: Problem, gain: Array) -> Array:
     return 2 * (problem.R @ gain - problem.B.T @ _value(problem, gain) @ loop) @ covariance
 
 
+@one_blas_thread()
 def riccati(a: Array, b: Array, q: Array, r: Array) -> tuple[Array, Array]:
     """(P, K): the stabilising solution of the discrete Riccati equation, and its gain for u = -Kx."""
     if solution := _stabilising_solution(a, b, q, r):
