@@ -65,3 +65,14 @@ def test_candidates_that_run_away_do_not_set_the_inputs_scale():
     for seed in range(3):
         run = steepest.train(plant, steepest.CMA(episodes=1), steepest.Linear(history=2), 60_000, seed=seed)
         assert run.score > -1.4  # Doing nothing gives -40.
+
+
+@pytest.mark.parametrize("task", ["lqr/double-integrator", "lqr/laplacian"])
+def test_reinforce_takes_steps_large_enough_to_reach_a_gain(task):
+    facts = steepest.train(task, "reinforce", steps=3000 * (10 if "double" in task else 100), seed=10).facts
+    assert facts["excess_episode_cost"] < 0.15
+
+
+def test_a_generation_too_large_for_memory_is_refused():
+    with pytest.raises(steepest.SteepestError, match="3,200 episodes at once"):
+        steepest.train(limited(Probe), steepest.ES(episodes=100), steepest.MLP(hidden=(512, 512)))

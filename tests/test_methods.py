@@ -126,7 +126,7 @@ def point_on(path):
 
 
 @pytest.mark.parametrize("path", ["compiled", "mujoco"])
-@pytest.mark.parametrize("name", ["reinforce", "trpo", "ppo", "dpg", *SEARCHES])  # npg is trpo less its line search.
+@pytest.mark.parametrize("name", [*LEARNERS, *SEARCHES])
 def test_every_method_learns_on_every_path(name, path):
     run = train(name, point_on(path))
     assert (run.path, run.score > 0.1 * IDLE) == (path, True)

@@ -36,7 +36,7 @@ class FirstOrder(OnPolicy[Settings]):
 
 class Reinforce(FirstOrder[REINFORCE]):
     def default_step_size(self) -> float:
-        return 3e-3 if self.network.hidden else 3e-2
+        return 3e-3 if self.network.hidden else 0.1 if self.is_gain else 3e-2
 
     def improve(self, state: State, samples: Samples, seed: Array, shrink: Array) -> tuple[Array, Any, Info]:
         gradient = self.gradient(state.theta, samples)

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import sys
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -97,6 +97,10 @@ class ControllerActor:
     def _memory(self) -> Any:
         return trees.map_leaves(lambda _, leaf: _numbers("memory", leaf), self.controller.memory)
 
+    @functools.cached_property
+    def _memory_leaves(self) -> dict[str, Array]:
+        return trees.flatten(self._memory)
+
     def memory_to_json(self) -> Any:
         return _to_json(self._memory)
 
@@ -107,7 +111,7 @@ class ControllerActor:
         return weights.params
 
     def blank(self, xp: Namespace, count: int) -> Array:
-        return xp.tile(_ravel(np, self._memory), (count, 1))
+        return xp.tile(_ravel(np, self._memory_leaves.values()), (count, 1))
 
     def inputs(self, xp: Namespace, observation: Array, memory: Array) -> Array:
         return observation
@@ -136,7 +140,7 @@ class ControllerActor:
         result = self.call(xp, params, inputs, memory)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise SteepestError("A Controller's function must return the pair (action, memory).")
-        leaves, expected = trees.flatten(result[1]), trees.flatten(self._memory)
+        leaves, expected = trees.flatten(result[1]), self._memory_leaves
         if leaves.keys() == expected.keys():
             remembered = _ravel(xp, [leaves[path] for path in expected])
             if remembered.shape == memory.shape:
@@ -268,8 +272,7 @@ def _like(name: str, value: Array, given: Any) -> Array:
         raise SteepestError(f"The bounds and scale of {name!r} must fit its shape {value.shape}.") from error
 
 
-def _ravel(xp: Namespace, tree: Any) -> Array:
-    leaves = trees.flatten(tree).values()
+def _ravel(xp: Namespace, leaves: Iterable[Any]) -> Array:
     return xp.concatenate([np.zeros(0), *(xp.asarray(leaf, xp.float64).ravel() for leaf in leaves)])
 
 

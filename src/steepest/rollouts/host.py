@@ -81,7 +81,7 @@ class HostRollouts(Rollouts):
         simulations = self._pool((purpose, count), count)
         rounds = []
         for first in range(0, len(seeds), count):
-            chosen = np.arange(first, min(first + count, len(seeds)))
+            chosen = slice(first, first + count)
             own_weights, own_noise = select(weights, noise, chosen)
             options = (limit or self.task.horizon, own_noise, record, measure)
             stepper = Stepper(self.task, simulations, actor, count)

@@ -9,7 +9,7 @@ from steepest.policy.network import Weights
 from steepest.trees import Array, Namespace
 
 
-def select(weights: Weights, noise: Array | None, chosen: Array) -> tuple[Weights, Array | None]:
+def select(weights: Weights, noise: Array | None, chosen: Array | slice) -> tuple[Weights, Array | None]:
     """The weights and the noise of the chosen episodes."""
     params = weights.params[chosen] if weights.params.ndim == 2 else weights.params
     return weights._replace(params=params), None if noise is None else noise[:, chosen]

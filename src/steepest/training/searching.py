@@ -10,6 +10,7 @@ from steepest.batch import Episodes
 from steepest.errors import SteepestError
 from steepest.methods import searches
 from steepest.methods.search_settings import ARS, SearchMethod
+from steepest.methods.searches.base import MAX_GENERATION_NUMBERS
 from steepest.methods.searches.noise import next_rounds
 from steepest.policy import normaliser
 from steepest.policy.controller import ControllerActor
@@ -44,6 +45,12 @@ class SearchDriver(Driver):
         self._search = searches.create(settings, start.weights.params.astype(float), sigma, low, high, seed)
         self._scenarios = settings.episodes or default_scenarios(rollouts.task, start)
         self._budget = EpisodeBudget(rollouts.task, self._search.population * self._scenarios)
+        if self._budget.episodes * self._search.size > MAX_GENERATION_NUMBERS:
+            raise SteepestError(
+                f"{settings.name} would play {self._budget.episodes:,} episodes at once, each with "
+                f"{self._search.size:,} parameters; the limit is {MAX_GENERATION_NUMBERS:,} numbers. "
+                "Use fewer episodes, or a smaller population or policy."
+            )
         self._adapts = start.adapts and settings.normalise
         self._moments = normaliser.empty(len(start.weights.gain))
         self._rounds, self._first_pay, self._average = 1.0, math.nan, self._search.x
@@ -89,7 +96,8 @@ class SearchDriver(Driver):
     def _play(self, points: Array, remaining: int) -> Episodes:
         """Every candidate meets the same scenarios. More come as further rounds, so no shape ever changes."""
         rng = seeds.generator(self._seed, seeds.Purpose.SEARCH, self._search.generation, 1)
-        weights = self._weights(np.repeat(points, self._scenarios, axis=0))
+        weights = self._weights(points)
+        weights = weights._replace(params=np.repeat(weights.params, self._scenarios, axis=0))
         rounds: list[Episodes] = []
         while len(rounds) < round(self._rounds) and self.fits(remaining):
             played = self._rollouts.play(

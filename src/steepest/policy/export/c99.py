@@ -54,7 +54,7 @@ def source(policy: Policy) -> str:
     environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
     )
-    environment.filters.update(literal=_literal, initialiser=_initialiser, comment=_comment)
+    environment.filters.update(literal=_literals, initialiser=_initialiser, comment=_comment)
     template = importlib.resources.files(__package__).joinpath("policy.c.jinja").read_text(encoding="ascii")
     order, first = interface.action_order(network.actions), constants_of(policy).first
     return environment.from_string(template).render(
@@ -98,13 +98,15 @@ def _comment(text: object) -> str:
     return urllib.parse.quote(str(text)[:_COMMENT_LENGTH], safe=" []()=+,:/", errors="replace")
 
 
-def _literal(value: float) -> str:
-    """The shortest text that gives the same float32. Compilers refuse some subnormals, so those become zero."""
+def _literals(values: Array) -> str:
+    """The shortest texts that give the same float32s. Compilers refuse some subnormals, so those become zero."""
     with np.errstate(over="ignore"):
-        limits, single = np.finfo(np.float32), np.float32(value)
-    return f"{np.clip(single, limits.min, limits.max)!s}f" if abs(single) >= limits.tiny else "0.0f"
+        limits, singles = np.finfo(np.float32), np.ravel(values).astype(np.float32)
+    singles = np.where(abs(singles) >= limits.tiny, singles.clip(limits.min, limits.max), 0)
+    return ", ".join(f"{single!s}f" for single in singles)
 
 
 def _initialiser(values: Array) -> str:
-    text = ", ".join(map(_literal, values.ravel()))
-    return textwrap.fill(text, 110, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False)
+    return textwrap.fill(
+        _literals(values), 110, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False
+    )
