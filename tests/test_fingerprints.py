@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from probes import Probe, python
 
+import steepest
 from steepest.tasks import copying
 from steepest.tasks.fingerprint import fingerprint
 from steepest.tasks.resolve import resolve
@@ -133,3 +134,10 @@ def test_another_process_gets_the_same_fingerprint(tmp_path):
     with (tmp_path / "step").open("rb") as file:
         finished = python("-c", code, stdin=file, cwd=Path(__file__).parent)
     assert finished.stdout.strip() == fingerprint(closure()), finished.stderr
+
+
+def test_a_plant_is_known_by_its_actuator_limits():
+    def plant(limit):
+        return steepest.Plant(abs, max, gymnasium.spaces.Box(-limit, limit, (1,)), horizon=5)
+
+    assert plant(1).fingerprint() == plant(1).fingerprint() != plant(100).fingerprint()

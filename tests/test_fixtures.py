@@ -28,7 +28,7 @@ def test_stored_policies_act_as_they_did(folder):
         np.testing.assert_allclose(generate.actions(policy, expected["observations"]), expected["actions"], atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["search", "learner"])
+@pytest.mark.parametrize("name", ["search", "learner", "replaying"])
 def test_stored_runs_go_on(folder, name, tmp_path):
     out = shutil.copytree(folder / name, tmp_path / name)
     stored, rows = json.loads((out / "run.json").read_text())["result"], []

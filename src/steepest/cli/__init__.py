@@ -1,5 +1,6 @@
 """The `steepest` command. Each command imports what it needs only once it runs."""
 
+import gc
 import sys
 
 import typer
@@ -26,8 +27,12 @@ app.command("list")(listing.list_all)
 
 def main() -> None:
     use_one_xla_thread()  # Before a user's file can start JAX.
+    # Collecting garbage while JAX is imported, and again at exit, is a tenth of a short run.
+    gc.set_threshold(100_000)
     try:
         app(prog_name="steepest")
     except SteepestError as error:
         print(f"steepest: {error}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        gc.freeze()

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from steepest.cli import options
-from steepest.cli.train import unused_folder
 from steepest.errors import SteepestError
 
 if TYPE_CHECKING:
@@ -47,7 +46,7 @@ def compare(
     """Compare methods over many seeds, and give a verdict."""
     from steepest.comparison import api
 
-    out = out or unused_folder(f"compare-{Path(tasks[0]).name}")
+    out = out or options.unused_folder(f"compare-{Path(tasks[0]).name}")
     try:
         with options.stdout_reserved():
             comparison = api.compare(

@@ -36,7 +36,7 @@ def evaluate(
     from steepest.evaluation import plots
     from steepest.evaluation import video as videos
     from steepest.policy.loading import NeedsController, load
-    from steepest.tasks.resolve import from_record
+    from steepest.tasks.stored import from_record
 
     with options.stdout_reserved():
         law = options.named(controller)

@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from steepest.cli import options
-from steepest.cli.train import unused_folder
 
 
 def gradients(
@@ -29,7 +28,7 @@ def gradients(
     """Measure how noisy each gradient estimator is on a task."""
     from steepest.study import api
 
-    folder = out or unused_folder(f"{Path(task).name}-gradients")
+    folder = out or options.unused_folder(f"{Path(task).name}-gradients")
     with options.stdout_reserved():
         study = api.gradients(
             task,

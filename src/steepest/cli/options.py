@@ -2,10 +2,13 @@
 
 import contextlib
 import ctypes
+import itertools
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -76,3 +79,9 @@ def print_json(result: dict[str, Any]) -> None:
     from steepest.storage import finite_or_null
 
     print(json.dumps(finite_or_null(result)))
+
+
+def unused_folder(name: str) -> Path:
+    stem = re.sub(r"[^\w-]+", "-", Path(name).name).strip("-") or "run"
+    folders = (Path("runs", f"{stem}-{number}") for number in itertools.count(1))
+    return next(folder for folder in folders if not folder.exists())

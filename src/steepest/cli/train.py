@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import itertools
 import os
-import re
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -68,7 +66,7 @@ def train(
         run = train_into(out) if out else None
         while run is None:
             with contextlib.suppress(FolderTaken):  # Runs that start together choose the same name.
-                run = train_into(unused_folder(task))
+                run = train_into(options.unused_folder(task))
     _conclude(run, as_json, task, controller, env_args)
 
 
@@ -100,12 +98,6 @@ def resume(
     _conclude(run, as_json, task, controller, env_args)
 
 
-def unused_folder(name: str) -> Path:
-    stem = re.sub(r"[^\w-]+", "-", Path(name).name).strip("-") or "run"
-    folders = (Path("runs", f"{stem}-{number}") for number in itertools.count(1))
-    return next(folder for folder in folders if not folder.exists())
-
-
 def _conclude(run: "Run", as_json: bool, task: str | None, controller: str | None, env_args: list[str] | None) -> None:
     if as_json:
         options.print_json(run.summary())
@@ -135,7 +127,7 @@ def _plain(value: Any) -> str:
 
 def _next_commands(run: "Run", task: str | None, controller: str | None, env_args: list[str]) -> list[str]:
     from steepest.policy.network import Network
-    from steepest.tasks.resolve import is_inert, is_registered
+    from steepest.tasks.stored import is_inert, is_registered
 
     is_network = isinstance(run.policy.actor, Network)
     again = ["--task", task] if task and not is_registered(task) else []

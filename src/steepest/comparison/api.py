@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from steepest.comparison import jobs, report
 from steepest.comparison.entries import Entry, default_entries, entries_for, labelled, stored_entry
-from steepest.comparison.folder import TERMS, ComparisonFolder, damage_named
+from steepest.comparison.folder import TERMS, ComparisonFolder
 from steepest.comparison.jobs import Job, Key, Outcome, Scores
 from steepest.comparison.result import Comparison
 from steepest.comparison.terms import Arena, Terms, fresh_arena, refuse_mismatch, stored_terms
@@ -17,6 +17,7 @@ from steepest.comparison.workers import Died, Workers, open_workers
 from steepest.errors import SteepestError, finite_number, whole_number
 from steepest.rollouts import MAX_WORKERS
 from steepest.runtime import available_cores
+from steepest.storage import damage_named
 from steepest.tasks.base import Task
 from steepest.tasks.linear import LinearSystem
 from steepest.tasks.resolve import resolve

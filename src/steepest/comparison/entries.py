@@ -1,7 +1,6 @@
 """The contestants: each a method's settings and a policy, under a label."""
 
 import dataclasses
-import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from steepest.policy.shapes import MLP, Linear
 from steepest.tasks.base import Task
 from steepest.tasks.linear import LinearSystem
 from steepest.tasks.resolve import parse_value
-from steepest.training.recipe import stored_shape
+from steepest.training.recipe import start_fingerprint, stored_shape
 from steepest.training.start import PolicyLike, interpret
 
 
@@ -89,6 +88,5 @@ def _default_label(value: Any) -> str:
 
 def _describe(policy: Linear | MLP | Policy | None) -> dict[str, Any] | None:
     if isinstance(policy, Policy):
-        digest = hashlib.sha256(b"".join(array.tobytes() for array in policy.weights))
-        return {"start": str(policy.actor), "weights": digest.hexdigest()[:16]}
+        return {"start": str(policy.actor), "weights": start_fingerprint(policy)}
     return None if policy is None else {"hidden": list(policy.hidden), "history": policy.history}

@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -67,7 +67,7 @@ class ComparisonFolder:
         path = self.run_folder(key) / OUTCOME
         if not path.exists():
             return None
-        with damage_named(path):
+        with storage.damage_named(path):
             fields = storage.read_json(path, "comparison")["outcome"]
             return Outcome(**fields | {name: Scores(*fields[name]) for name in ("delivered", "last")})
 
@@ -77,14 +77,6 @@ class ComparisonFolder:
             folder.mkdir(parents=True, exist_ok=True)
         policy.save(folder / POLICY)  # A cluster's worker cannot.
         self.write(_relative(key) / OUTCOME, {"outcome": dataclasses.asdict(outcome)})
-
-
-@contextlib.contextmanager
-def damage_named(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, TypeError, AttributeError) as error:
-        raise SteepestError(f"{path} is damaged ({type(error).__name__}: {error}).") from error
 
 
 def _relative(key: Key) -> Path:

@@ -55,11 +55,10 @@ def add(replay: Replay, batch: Batch, gamma: Array, lookahead: int) -> Replay:
 
 
 def draw(replay: Replay, seed: Array, count: int, recency: float) -> Transitions:
-    """Rows with density rising as (position in the ring) ** (recency - 1) toward the newest."""
+    """Rows with density rising as (position in the ring) ** (recency - 1) toward the newest, less `origin`."""
     capacity = len(replay.ring.reward)
     held = jnp.minimum(replay.added, capacity)
     position = seeds.uniform(jnp, seed, count).astype(jnp.float32) ** (1 / recency)
     places = (replay.added - held + jnp.minimum((held * position).astype(int), held - 1)) % capacity
     drawn: Transitions = jax.tree.map(lambda field: jnp.take(field, places, axis=0, mode="clip"), replay.ring)
-    origin = replay.origin[None]
-    return drawn._replace(inputs=drawn.inputs + origin, later_inputs=drawn.later_inputs + origin)
+    return drawn

@@ -9,7 +9,8 @@ import threadpoolctl
 from steepest import seeds
 from steepest.batch import Episodes
 from steepest.errors import whole_number
-from steepest.policy.controller import CallableActor, ControllerActor
+from steepest.policy.callables import CallableActor
+from steepest.policy.controller import ControllerActor
 from steepest.policy.network import Actor, Weights
 from steepest.policy.policy import Policy
 from steepest.rollouts import MAX_WORKERS, Rollouts, open_rollouts

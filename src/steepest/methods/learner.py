@@ -40,6 +40,11 @@ class Learner(abc.ABC, Generic[Settings]):
     def update(self, state: Any, batch: Batch, seed: Array, progress: Array) -> tuple[Any, Info]:
         """Learn from one batch. `progress` is the share of the budget spent."""
 
+    @property
+    def rows_per_step(self) -> int:
+        """How many rows of inputs an update holds at once, for each new step."""
+        return 1
+
     def acting(self, state: Any) -> Weights:
         weights: Weights = state.weights
         return weights

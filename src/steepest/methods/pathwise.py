@@ -4,6 +4,7 @@ The score function learns one number about an action from each step. A fitted Q 
 direction of the action, and old steps still teach it, so far fewer steps are needed.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +25,7 @@ _TYPICAL_VALUE = 10.0  # Of earning a typical reward for ever.
 _CRITIC_STEPS = 2  # For each step of the policy.
 _OVERSHOOT_PENALTY = 5.0
 _FURTHEST = 500
+_EVEN = 3.0  # Up to this ratio of mean square to squared mean, rewards count as steady.
 
 
 class Networks(NamedTuple):
@@ -38,6 +40,7 @@ class Scale(NamedTuple):
     mean: Array
     mean_square: Array
     largest: Array
+    endings: Array  # The share of steps that terminate.
 
 
 class State(NamedTuple):
@@ -63,9 +66,14 @@ class Lesson(NamedTuple):
     discount: Array
 
 
+@dataclasses.dataclass(frozen=True)
 class Pathwise(Learner[DPG]):
+    settings: Any  # DPG, with nothing left open.
     off_policy = True
     foresight = 100
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "settings", self.settings.suited(self.network.input_size, self.network.actions.size))
 
     def initial(self, rng: np.random.Generator, start: Weights) -> State:
         settings, inputs, actions = self.settings, self.network.input_size, self.network.actions.size
@@ -74,9 +82,13 @@ class Pathwise(Learner[DPG]):
             Networks(critic.untrained(start.params), critic.untrained(q), q),
             start._replace(spread=np.full(actions, settings.initial_std, np.float32)),
             normaliser.empty(inputs),
-            Scale(*np.zeros(3)),
+            Scale(*np.zeros(4)),
             replay.empty(settings.memory, settings.batch, inputs, actions),
         )
+
+    @property
+    def rows_per_step(self) -> int:
+        return 2 * int(self.settings.replays)
 
     def acting(self, state: State) -> Weights:
         return state.delivered._replace(params=state.networks.policy.params)
@@ -95,8 +107,8 @@ class Pathwise(Learner[DPG]):
         charged, moments = self.prepare(batch, state.moments)
         taken = charged._replace(action=self._limit(charged.action))
         steps = (state.memory.added + fresh).astype(jnp.float32)
-        scale = _rescale(state.scale, batch.reward, charged.reward, jnp.minimum(2 * fresh / steps, 1))
-        gamma, future = self._discount(scale)
+        scale = _rescale(state.scale, batch, charged.reward, jnp.minimum(2 * fresh / steps, 1))
+        gamma, future = self.discount(scale)
         memory = replay.add(state.memory, taken, gamma, settings.lookahead)
         state = State(state.networks, self.follow(state.delivered, moments), moments, scale, memory)
 
@@ -108,8 +120,11 @@ class Pathwise(Learner[DPG]):
             state.networks,
             self._lessons(state, seeds.derive(seed, np.uint64(1)), fresh),
         )
+        sound = jnp.isfinite(losses).all() & jnp.isfinite(networks.policy.params).all()
+        networks = jax.tree.map(lambda new, old: jnp.where(sound, new, old), networks, state.networks)
 
         std = settings.final_std + (settings.initial_std - settings.final_std) * jnp.exp(-steps / settings.explore)
+        std *= jnp.sqrt(slowing)
         rate = jnp.minimum(fresh / jnp.minimum(settings.average, steps / 8), 1)
         averaged = state.delivered.params + rate * (networks.policy.params - state.delivered.params)
         delivered = state.delivered._replace(params=averaged, spread=jnp.full_like(state.delivered.spread, std))
@@ -124,14 +139,15 @@ class Pathwise(Learner[DPG]):
         settings, weights = self.settings, state.delivered
         rounds = max(settings.replays * fresh // (_CRITIC_STEPS * settings.minibatch), 1)
         shape = (rounds, _CRITIC_STEPS, settings.minibatch)
-        drawn = replay.draw(state.memory, seed, int(np.prod(shape)), settings.recency)
+        drawn, origin = replay.draw(state.memory, seed, int(np.prod(shape)), settings.recency), state.memory.origin
 
         def view(inputs: Array, age: Array) -> View:
-            x = self.network.normalise(jnp, inputs, weights.centre[None], weights.gain[None])
+            centre, gain = (row[None].astype(jnp.float32) for row in (weights.centre - origin, weights.gain))
+            x = self.network.normalise(jnp, inputs, centre, gain)
             alike = self.adapts and self.network.hidden and not self.finite_horizon
-            return View(x, x if alike else self.critic_inputs(inputs, age, state.moments))
+            return View(x, x if alike else self.critic_inputs(inputs + origin[None], age, state.moments))
 
-        gamma, future = self._discount(state.scale)
+        gamma, future = self.discount(state.scale)
         usual = jnp.sqrt(state.scale.mean_square) * future / _TYPICAL_VALUE
         unit = jnp.maximum(usual, 1.2 * state.scale.largest / action_value.REACH)
         reward = (drawn.reward / jnp.where(unit > 0, unit, 1)).astype(jnp.float32)
@@ -176,18 +192,18 @@ class Pathwise(Learner[DPG]):
         penalty = self.settings.effort * outputs**2 + _OVERSHOOT_PENALTY * (outputs - legal) ** 2
         return _TYPICAL_VALUE / future * penalty.mean() - worth.mean()
 
-    def _discount(self, scale: Scale) -> tuple[Array, Array]:
+    def discount(self, scale: Scale) -> tuple[Array, Array]:
         """γ, and the number of steps that it looks ahead.
 
-        Where rewards mostly cancel or are rare, a short view mistakes their swings for progress. By default
-        the view therefore lengthens with their mean square over their squared mean, up to half an episode.
+        By default the view lengthens, up to half an episode, in two cases. Where episodes end early, it has to
+        see an ending coming. Where rewards mostly cancel or are rare, a short one mistakes their swings for progress.
         """
-        future = jnp.float32(min(1 / (1 - self.gamma), self.horizon) if self.gamma < 1 else self.horizon)
+        usual = 1 / (1 - self.gamma) if self.gamma < 1 else self.horizon
         if self.settings.gamma is not None or self.finite_horizon:
-            return jnp.asarray(self.gamma), future
-        unevenness = jnp.where(scale.mean_square > 0, scale.mean_square / (scale.mean**2 + 1e-9 * scale.mean_square), 1)
-        shortest = 1 / (1 - self.gamma)
-        future = jnp.minimum(shortest * unevenness, max(min(self.horizon / 2, _FURTHEST), shortest))
+            return jnp.asarray(self.gamma), jnp.float32(min(usual, self.horizon))
+        unevenness = scale.mean_square / (scale.mean**2 + 1e-30)
+        longer = jnp.maximum(unevenness / _EVEN, jnp.where(scale.endings > 0, 2, 1))
+        future = jnp.minimum(usual * longer, max(min(self.horizon / 2, _FURTHEST), usual))
         return 1 - 1 / future, future.astype(jnp.float32)
 
     def _outputs(self, params: Array, x: Array) -> Any:
@@ -201,12 +217,13 @@ class Pathwise(Learner[DPG]):
         return jnp.clip(outputs, low.astype(np.float32), high.astype(np.float32))
 
 
-def _rescale(scale: Scale, rewards: Array, charged: Array, rate: Array) -> Scale:
+def _rescale(scale: Scale, batch: Batch, charged: Array, rate: Array) -> Scale:
     """A simulation that is blowing up can raise the scale only so far in one batch."""
     ceiling = jnp.where(scale.largest > 0, 30 * scale.largest, jnp.inf)
-    rewards = jnp.clip(rewards, -ceiling, ceiling)
+    rewards = jnp.clip(batch.reward, -ceiling, ceiling)
     return Scale(
         scale.mean + rate * (rewards.mean() - scale.mean),
         scale.mean_square + rate * (jnp.mean(rewards**2) - scale.mean_square),
         jnp.maximum((1 - rate) * scale.largest, jnp.minimum(jnp.abs(charged).max(), ceiling)),
+        scale.endings + rate * (batch.terminated.mean() - scale.endings),
     )

@@ -16,16 +16,16 @@ from steepest.methods.declare import Method
 from steepest.methods.search_settings import SearchMethod
 from steepest.policy.controller import Controller
 from steepest.policy.loading import load
-from steepest.policy.network import Actor
 from steepest.policy.policy import Policy
 from steepest.rollouts import Rollouts, open_rollouts
-from steepest.tasks.resolve import TaskLike, checked_identity, from_record, resolve
+from steepest.tasks.resolve import TaskLike, resolve
+from steepest.tasks.stored import checked_identity, from_record
 from steepest.training import assembly
 from steepest.training.folder import CHECKPOINT, RECORD, START, RunFolder, refuse_taken
 from steepest.training.loop import DEFAULT_STEPS, Callback, Trainer
 from steepest.training.recipe import Recipe, check_same_start, check_same_task, stored_method, stored_shape
 from steepest.training.run import Run
-from steepest.training.start import PolicyLike, interpret
+from steepest.training.start import PolicyLike, Start, interpret
 
 Announce: TypeAlias = Callable[[str, int], object]
 
@@ -130,15 +130,16 @@ def _trainer(recipe: Recipe, workers: int | None, cluster: Any, began: float) ->
     # BLAS threads would only fight the simulator's for the cores, and change last bits with their number.
     with threadpoolctl.threadpool_limits(1, "blas"):
         planned = assembly.plan(recipe.task, recipe.method, recipe.policy, recipe.seed)
-        with _rollouts(recipe, planned[0][1].actor, workers, cluster) as rollouts:
+        with _rollouts(recipe, planned, workers, cluster) as rollouts:
             yield Trainer(recipe, rollouts, assembly.assemble(planned, rollouts, recipe.seed), began)
 
 
-def _rollouts(recipe: Recipe, actor: Actor, workers: int | None, cluster: Any) -> Rollouts:
+def _rollouts(recipe: Recipe, planned: list[tuple[Method, Start]], workers: int | None, cluster: Any) -> Rollouts:
+    actor = planned[0][1].actor
     if cluster is None:
         steps = recipe.steps or DEFAULT_STEPS
         return open_rollouts(recipe.task, actor, workers, steps, allow_jax=assembly.compiles(recipe.method))
-    if not isinstance(recipe.method, SearchMethod):
+    if not all(isinstance(method, SearchMethod) for method, _ in planned):
         raise SteepestError("A cluster scores the population of a parameter search. Name one, such as --method cma.")
     from steepest.rollouts.cluster import ClusterRollouts
 

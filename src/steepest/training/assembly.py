@@ -2,7 +2,7 @@
 
 import functools
 
-from steepest.methods.catalogue import Auto
+from steepest.methods.catalogue import Auto, Nominal
 from steepest.methods.declare import Method
 from steepest.methods.learner_settings import LearnerMethod
 from steepest.methods.search_settings import SearchMethod
@@ -50,4 +50,5 @@ def _driver(settings: Method, begun: Start, rollouts: Rollouts, seed: int) -> Dr
         return learning.drive(settings, begun, rollouts, seed)
     from steepest.training.nominal import NominalDriver
 
+    assert isinstance(settings, Nominal)
     return NominalDriver(settings, begun, rollouts, seed)

@@ -32,7 +32,7 @@ def choose(task: Task, policy: Linear | MLP | Policy | None) -> list[tuple[Metho
     if task.natural_scales():
         return [(CMA() if searchable else NPG(), policy or linear)]
     bounded = not task.actions.logits and task.actions.bounded.all()
-    learner = DPG(slots=min(DPG.slots, task.fastest().max_slots)) if bounded else TRPO()
+    learner = DPG() if bounded else TRPO()
     # CMA-ES ends closer to an optimum; random search gets near one in fewer episodes.
     search = CMA(sigma=1.0) if task.fastest().cheap else ARS()
     return [(learner, policy or MLP()), *([(search, linear)] if searchable else [])]
@@ -48,6 +48,9 @@ def race(task: Task, makers: Sequence[Callable[[], Driver]], names: Sequence[str
     """
     learner, search = makers
     patience = int(500 * math.sqrt(min(max(task.horizon, 200), 1000)))
-    entrants = [Entrant(learner, patience, 6 * patience), Entrant(search, 3 * patience, 3 * patience)]
+    entrants = [
+        Entrant(learner, (1 if task.cheap else 3) * patience, 8 * patience),
+        Entrant(search, 3 * patience, 3 * patience),
+    ]
     opening = _OPENING_STEPS if task.cheap and not isinstance(task, Plant) else 0
     return Race(entrants, opening, f"{names[0]}, raced against {names[1]}")

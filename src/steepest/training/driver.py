@@ -37,7 +37,11 @@ class Report(NamedTuple):
 
 class Driver(abc.ABC):
     description: str
-    effort = 1.0  # What a training step costs, in validation steps.
+
+    @property
+    def effort(self) -> float:
+        """What a training step costs, in validation steps."""
+        return 1.0
 
     @property
     @abc.abstractmethod

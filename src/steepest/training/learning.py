@@ -34,6 +34,7 @@ LEARNERS: dict[str, type[Learner[Any]]] = {
     "dpg": Pathwise,
 }
 MAX_BATCH_NUMBERS = 500_000_000
+_RESTARTS_UNTIL = 40_000  # Steps.
 
 
 def learner_for(settings: LearnerMethod, start: Start, task: Task) -> Learner[Any]:
@@ -53,15 +54,26 @@ def drive(settings: LearnerMethod, start: Start, rollouts: Rollouts, seed: int) 
     return (EpisodeDriver if whole else BatchDriver)(learner_for(settings, start, rollouts.task), start, rollouts, seed)
 
 
+def _check_size(learner: Learner[Any], steps: int) -> None:
+    if steps * learner.rows_per_step * learner.network.input_size > MAX_BATCH_NUMBERS:
+        raise SteepestError(
+            f"A batch of {steps:,} steps of {learner.network.input_size:,} inputs would pass the limit of "
+            f"{MAX_BATCH_NUMBERS:,} numbers in an update. Use a smaller batch."
+        )
+
+
 class LearnerDriver(Driver):
     def __init__(self, learner: Learner[Any], start: Start, rollouts: Rollouts, seed: int) -> None:
         self._learner, self._rollouts, self._seed, self._iteration = learner, rollouts, seed, 0
         self.description = f"{learner.settings.name} ({start.actor})"
-        self.effort = 4.0 if rollouts.task.cheap else 1.0
         with jax_scope():
             self._state = learner.initial(seeds.generator(seed, seeds.Purpose.START, 1), start.weights)
         self._info: Info = {}
         self._fetch()
+
+    @property
+    def effort(self) -> float:
+        return 4.0 if self._rollouts.task.cheap else 1.0
 
     def candidate(self) -> Candidate:
         return Candidate(self._learner.settings.name, self._learner.network, self._delivered)
@@ -85,18 +97,12 @@ class LearnerDriver(Driver):
             self._state, self._info = _update(self._learner, self._state, batch, seeds.draw(rng), np.float64(progress))
         return earlier or self._fetch()
 
-    def _check_size(self, steps: int) -> None:
-        if steps * self._learner.network.input_size > MAX_BATCH_NUMBERS:
-            raise SteepestError(f"A batch of {steps:,} steps would pass the limit of {MAX_BATCH_NUMBERS:,} numbers.")
-
     def snapshot(self) -> dict[str, Array]:
         own = {"iteration": self._iteration, "acting": self._acting, "delivered": self._delivered}
-        state = [np.array(leaf) for leaf in jax.tree.leaves(self._state)]
-        return trees.flatten(own | {"state": state, "info": jax.device_get(self._info)})
+        return trees.flatten(own | jax.device_get({"state": self._state, "info": self._info}))
 
     def restore(self, saved: Mapping[str, Array]) -> bool:
-        leaves, structure = jax.tree.flatten(self._state)
-        self._state = jax.tree.unflatten(structure, trees.refill(leaves, trees.branch(saved, "state")))
+        self._state = trees.refill(self._state, trees.branch(saved, "state"))
         self._acting, self._delivered = (Weights(**trees.branch(saved, name)) for name in ("acting", "delivered"))
         self._iteration, self._info = (
             int(saved["iteration"]),
@@ -110,10 +116,11 @@ class BatchDriver(LearnerDriver):
 
     def __init__(self, learner: Learner[Any], start: Start, rollouts: Rollouts, seed: int) -> None:
         settings = learner.settings
-        self._slots = min(settings.slots, settings.batch) if rollouts.task.copyable else 1
-        self._steps = settings.batch // self._slots
+        assert settings.slots and settings.batch
+        self._slots: int = min(settings.slots, settings.batch) if rollouts.task.copyable else 1
+        self._steps: int = settings.batch // self._slots
+        _check_size(learner, self.cost)
         super().__init__(learner, start, rollouts, seed)
-        self._check_size(self.cost)
         self._tally, self._started = Tally.empty(self._slots), False
 
     @property
@@ -122,7 +129,7 @@ class BatchDriver(LearnerDriver):
 
     def advance(self, remaining: int, progress: float) -> Report:
         rng, rollouts, learner = self._next_generator(), self._rollouts, self._learner
-        if not self._started:
+        if not self._started or self._is_due_restart():
             self._start_slots(rng)
         noise, episode_seeds = (
             learner.noise(rng, self._steps, self._slots),
@@ -140,9 +147,20 @@ class BatchDriver(LearnerDriver):
             batch, faults = rollouts.collect(learner.network, self._acting, noise, episode_seeds)
             info = self._learn(batch, rng, progress)
         self._tally, returns = self._tally.add(batch)
-        level, promise = self._tally.outlook(rollouts.task.horizon)
-        ends_early = bool(batch.terminated.any())
+        level, promise = self._tally.outlook(rollouts.task.horizon, rollouts.task.termination == "failure")
+        ends_early = self._tally.has_terminations
         return Report(self.cost, returns, int(batch.failed.sum()), level, info, tuple(faults), ends_early, promise)
+
+    def _is_due_restart(self) -> bool:
+        """Where nothing ends a long episode, a young policy gets stuck (on its back, say) and fills its memory
+        with how to make the best of that. So at first the slots start afresh, at growing intervals."""
+        task = self._rollouts.task
+        if not self._learner.off_policy or self._tally.has_terminations or task.horizon < 500 or not task.copyable:
+            return False
+        done, due = self._iteration - 1, 0
+        while due < done and due * self.cost < _RESTARTS_UNTIL:
+            due += -(-(64 + due * self.cost // 300) // self._steps)
+        return due == done
 
     def _start_slots(self, rng: np.random.Generator) -> None:
         """Long first episodes are cut at random, so that the slots are not all at the same stage."""
@@ -172,7 +190,7 @@ class EpisodeDriver(LearnerDriver):
         super().__init__(learner, start, rollouts, seed)
         settings, task = learner.settings, rollouts.task
         self._budget = EpisodeBudget(task, settings.episodes or max(settings.batch // task.horizon, 8))
-        self._check_size(self._budget.episodes * task.horizon)
+        _check_size(learner, self._budget.episodes * task.horizon)
 
     @property
     def cost(self) -> int:

@@ -1,13 +1,9 @@
 """The training loop."""
 
-import contextlib
 import dataclasses
 import json
-import os
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +14,7 @@ from steepest.policy.policy import FILE_NAME, Policy
 from steepest.rollouts import Rollouts
 from steepest.training.driver import Candidate, Driver
 from steepest.training.folder import CHECKPOINT, RunFolder
+from steepest.training.interruption import interruption
 from steepest.training.recipe import Recipe
 from steepest.training.run import Row, Run
 from steepest.training.validation import Validator
@@ -58,7 +55,7 @@ class Trainer:
 
     def run(self, folder: RunFolder | None, callback: Callback | None) -> Run:
         progress, validator = self._progress, self._validator
-        with _interruption() as interrupted:
+        with interruption() as interrupted:
             if isinstance(self._recipe.policy, Policy) and not validator.best:
                 validator.check(self._driver.candidate(), 0, thorough=True)
             save_at = time.perf_counter() + _CHECKPOINT_SECONDS
@@ -91,7 +88,7 @@ class Trainer:
         patience = max(150 * min(task.horizon, 1000), 30 * self._driver.cost)
         open_ended = recipe.steps is None and recipe.target is None and recipe.validate_every != 0
         closed = self._progress.closed_at == steps  # The closing validation must not revive a run on resume.
-        return "converged" if open_ended and (closed or self._validator.has_converged(steps, patience)) else None
+        return "converged" if open_ended and (closed or self._validator.has_converged(patience)) else None
 
     def _iterate(self) -> Row:
         progress, validator = self._progress, self._validator
@@ -197,24 +194,3 @@ class Trainer:
                 "training went on from fresh episodes and differs from an unbroken run."
             )
         self._validator.restore(header["ledger"], trees.branch(arrays, "best"), self._driver.candidates())
-
-
-@contextlib.contextmanager
-def _interruption() -> Iterator[threading.Event]:
-    """The first Ctrl-C only sets a flag, so that the iteration ends cleanly. A second one raises."""
-    flag = threading.Event()
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield flag
-        return
-
-    def handle(*_: object) -> None:
-        flag.set()
-        os.write(2, b"\nStopping, and scoring the best policy. Press Ctrl-C again to quit at once.\n")
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    signal.signal(signal.SIGINT, handle)
-    try:
-        yield flag
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)

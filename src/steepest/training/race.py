@@ -10,7 +10,7 @@ from steepest import trees
 from steepest.training.driver import Candidate, Driver, Report
 from steepest.trees import Array
 
-_ADVANCE = 0.1  # A level must rise by this share of the range seen so far to count as progress.
+_ADVANCE = 0.1  # A level must rise by this share, of its size or of the range seen so far, to count as progress.
 
 
 class Entrant(NamedTuple):
@@ -27,6 +27,7 @@ class Standings:
     steps: Array
     lowest: Array
     best: Array  # For each entrant, as are the rest.
+    mark: Array  # Its level at its last progress.
     wins: Array
     ends_early: Array
 
@@ -43,11 +44,11 @@ class Race(Driver):
         self._entrants, self._opening, self.description = entrants, opening, description
         self._drivers: dict[int, Driver] = {}
         count, first = len(entrants), len(entrants) - 1 if opening else 0
-        numbers = (first, first, 0, 0, np.inf, [-np.inf] * count, [0] * count, [False] * count)
+        numbers = (first, first, 0, 0, np.inf, [-np.inf] * count, [-np.inf] * count, [0] * count, [False] * count)
         self._now = Standings(*map(np.array, numbers))
 
     @property
-    def effort(self) -> float:  # type: ignore[override]
+    def effort(self) -> float:
         return self._driver(self._now.last).effort
 
     @property
@@ -64,8 +65,9 @@ class Race(Driver):
         now.last, now.steps, now.idle = turn, now.steps + report.steps, now.idle + report.steps
         now.lowest = min(now.lowest, report.level)
         now.ends_early[turn] |= report.ends_early
-        if report.level > now.best[turn] + _ADVANCE * (max(now.best[turn], report.level) - now.lowest):
-            now.best[turn] = report.level
+        now.best[turn] = max(now.best[turn], report.level)
+        if report.level > now.mark[turn] + _ADVANCE * min(report.level - now.lowest, abs(report.level)):
+            now.mark[turn] = report.level
             now.idle = 0 if self._leads(turn) else now.idle
         if self._turn_is_over(turn, report.steps):
             now.wins[turn] += self._leads(turn) and np.isfinite(now.best).all()

@@ -41,7 +41,7 @@ class Recipe:
             "method": self.method.name,
             "settings": self.method.to_json(),
             "policy": "start" if isinstance(policy, Policy) else policy,
-            "start": _start_fingerprint(policy),
+            "start": start_fingerprint(policy),
             "steps": self.steps,
             "target": self.target,
             "seed": self.seed,
@@ -69,14 +69,14 @@ def stored_shape(stored: Mapping[str, Any] | None) -> Linear | MLP | None:
 
 
 def check_same_start(stored: str | None, policy: Linear | MLP | Policy | None) -> None:
-    if stored != _start_fingerprint(policy):
+    if stored != start_fingerprint(policy):
         raise SteepestError(
             "This run began from another policy: its weights, or the Controller's function, memory, bounds "
             "or scale, have changed."
         )
 
 
-def _start_fingerprint(policy: object) -> str | None:
+def start_fingerprint(policy: object) -> str | None:
     if not isinstance(policy, Policy):
         return None
     if not isinstance(policy.actor, ControllerActor):

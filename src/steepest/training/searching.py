@@ -71,7 +71,10 @@ class SearchDriver(Driver):
         self._average = self._average + (self._search.x - self._average) / (1 + _AVERAGED * self._search.generation)
         if self._settings.episodes is None and self._scenarios > 1:
             self._rounds = next_rounds(self._rounds, fitness)
-        level = float(np.quantile(self._by_candidate(episodes.returns).mean(axis=1), 0.75))
+        # With costs for rewards, an episode that fails soon must not look good to a race.
+        charged = 2 * episodes.returns * self._rollouts.task.horizon / episodes.lengths
+        returns = np.where(episodes.failed, np.minimum(episodes.returns, charged), episodes.returns)
+        level = float(np.quantile(self._by_candidate(returns).mean(axis=1), 0.75))
         return Report.of(episodes, level, {"method": self._settings.name})
 
     def candidate(self) -> Candidate:

@@ -19,6 +19,10 @@ class Tally(NamedTuple):
     def empty(cls, slots: int) -> Self:
         return cls(np.zeros(slots), np.zeros(slots, bool), np.zeros(3))
 
+    @property
+    def has_terminations(self) -> bool:
+        return bool(self.recent[2] > 0)
+
     def reopened(self, shortened: Array) -> Self:
         return self._replace(running=np.zeros(len(shortened)), shortened=shortened)
 
@@ -36,12 +40,15 @@ class Tally(NamedTuple):
         recent = self.recent * np.exp(-batch.reward.size / _RECENT_STEPS) + sums
         return Tally(running, shortened, recent), np.array(returns)
 
-    def outlook(self, horizon: int) -> tuple[float, float]:
+    def outlook(self, horizon: int, ending_is_failure: bool) -> tuple[float, float]:
         """The return that recent rewards and terminations imply, and the best case of no terminations.
 
         Neither waits for episodes to end, which can take longer than learning does.
         """
         steps, rewards, terminations = self.recent
         hazard = max(terminations / steps, 1e-12)
-        level = float(rewards / steps * -np.expm1(-hazard * horizon) / hazard)
+        if ending_is_failure and rewards < 0:  # Failing soon would look like a saving.
+            level = float(rewards / steps * horizon * (1 - np.expm1(-hazard * horizon)))
+        else:
+            level = float(rewards / steps * -np.expm1(-hazard * horizon) / hazard)
         return level, max(level, float(rewards / steps * horizon))

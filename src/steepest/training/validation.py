@@ -28,11 +28,24 @@ class Scored(NamedTuple):
     candidate: Candidate
     steps: int  # Of training, when it was current.
     returns: Array
-    failed: Array
+    failed_at: Array  # The step at which each episode failed, or 0.
+
+    @classmethod
+    def of(cls, candidate: Candidate, steps: int, episodes: Episodes) -> "Scored":
+        return cls(candidate, steps, episodes.returns, episodes.failed * episodes.lengths)
 
     @property
-    def rank(self) -> tuple[int, float]:
-        return -int(self.failed.sum()), float(self.returns.mean())
+    def mean(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def safety(self) -> tuple[int, int]:
+        """Fewer failures, and then later ones: where rewards are costs, failing sooner has the higher return."""
+        return -int(np.count_nonzero(self.failed_at)), int(self.failed_at.sum())
+
+    @property
+    def rank(self) -> tuple[int, int, float]:
+        return *self.safety, self.mean
 
 
 @dataclasses.dataclass
@@ -49,6 +62,7 @@ class Ledger:
     first: float | None = None  # The first return seen, and the last that was a real advance on it.
     mark: float | None = None
     marked_at: int = 0
+    judged_at: int = 0  # The mark could last have moved then: only a full validation moves it.
 
 
 class Validator:
@@ -73,13 +87,12 @@ class Validator:
     @property
     def best_return(self) -> float | None:
         leader = self._champion or self._challenger
-        return leader.rank[1] if leader else None
+        return leader.mean if leader else None
 
     def is_due(self, steps: int, report: Report | None = None) -> bool:
         """Screens come more often when training's own returns say that the target may be met."""
         ledger, target = self.ledger, self._target
-        since, earned = steps - ledger.screened_at, ledger.credit - ledger.credit_at_screen
-        earned *= _CHEAP_DISCOUNT if self._rollouts.task.cheap else 1
+        since, earned = steps - ledger.screened_at, self._worth(ledger.credit - ledger.credit_at_screen)
         if self._every is not None:
             return 0 < self._every <= since
         if report and target is not None and (report.promise or report.level) >= target - _NEAR * abs(target):
@@ -91,9 +104,9 @@ class Validator:
         ledger, before = self.ledger, self.ledger.steps
         ledger.size = ledger.size or self._size(candidate)
         episodes = self._play(candidate, self._common[: self._screen_size], Purpose.VALIDATE)
-        screened = Scored(candidate, steps, episodes.returns, episodes.failed)
-        ledger.first = screened.rank[1] if ledger.first is None else ledger.first
-        confirmed = self._target is not None and screened.rank >= (0, self._target) and self._confirm(candidate)
+        screened = Scored.of(candidate, steps, episodes)
+        ledger.first = screened.mean if ledger.first is None else ledger.first
+        confirmed = self._target is not None and screened.rank >= (0, 0, self._target) and self._confirm(candidate)
         ledger.screen_cost, ledger.screened_at, ledger.credit_at_screen = ledger.steps - before, steps, ledger.credit
         # A policy that the user started from gives way only to one that beats it on the full set.
         if confirmed and not (self._champion and self._champion.steps == 0):
@@ -104,21 +117,23 @@ class Validator:
             self._challenger = screened
         share = _FULL_SHARE if self._target is None else _FULL_SHARE_WITH_TARGET
         cost = episodes.steps * (ledger.size / self._screen_size - 1)
-        affordable = thorough or self._every is not None or ledger.full_steps + cost <= share * ledger.credit
+        affordable = (
+            thorough or self._every is not None or ledger.full_steps + cost <= share * self._worth(ledger.credit)
+        )
         if self._challenger and affordable and not ledger.confirmed:
             self._promote(self._challenger)
             self._challenger = None
-        return screened.rank[1]
+        return screened.mean
 
-    def has_converged(self, steps: int, patience: int) -> bool:
+    def has_converged(self, patience: int) -> bool:
         """No real advance for `patience` steps, nor for the last 40% of the run."""
-        ledger = self.ledger
+        ledger, steps = self.ledger, self.ledger.judged_at
         has_moved = ledger.mark is not None and (ledger.mark != ledger.first or steps > 4 * patience)
         return has_moved and steps - ledger.marked_at > max(patience, 0.4 * steps)
 
     def score(self, candidate: Candidate) -> Episodes:
         """Fresh episodes, never used to train or to select."""
-        count = self.ledger.size if self._rollouts.task.cheap else max(self.ledger.size * 5 // 8, 4)
+        count = self._screen_size if self._rollouts.task.cheap else max(self.ledger.size * 5 // 8, 4)
         episode_seeds = seeds.draw(seeds.generator(self._seed, Purpose.SCORE), count)
         return self._rollouts.play(candidate.actor, candidate.weights, episode_seeds, Purpose.SCORE)
 
@@ -136,9 +151,12 @@ class Validator:
                 return None
             kind = next(candidate for candidate in among if candidate.method == ledger["methods"][name])
             candidate = kind._replace(weights=Weights(**trees.branch(own, "candidate")))
-            return Scored(candidate, int(own["steps"]), own["returns"], own["failed"])
+            return Scored(candidate, int(own["steps"]), own["returns"], own["failed_at"])
 
         self._champion, self._challenger = scored("champion"), scored("challenger")
+
+    def _worth(self, credit: float) -> float:
+        return credit * (_CHEAP_DISCOUNT if self._rollouts.task.cheap else 1)
 
     @property
     def _common(self) -> Array:
@@ -147,15 +165,21 @@ class Validator:
     @property
     def _screen_size(self) -> int:
         """Where steps are cheap, a second round of episodes costs more than a screen would save."""
-        return self.ledger.size if self._rollouts.task.cheap else max(self.ledger.size // 8, 2)
+        return self.ledger.size // self._cheap_rounds if self._rollouts.task.cheap else max(self.ledger.size // 8, 2)
+
+    @property
+    def _cheap_rounds(self) -> int:
+        """Tuning goes up to the edge of what it is shown, and a rare failure takes many episodes to show."""
+        return 8 if self._rollouts.task.termination == "failure" else 1
 
     def _size(self, candidate: Candidate) -> int:
         task, length = self._rollouts.task, self._rollouts.task.horizon
         if task.cheap:
-            return int(np.clip(20_000 // length, 32, 256))
+            work = length * max(task.observations.size // 10, 1)
+            return int(np.clip(20_000 // work, 32, 256)) * self._cheap_rounds
         if not task.time_limited:
             length = 4 * int(self._play(candidate, np.arange(2, dtype=np.uint64), Purpose.VALIDATE).lengths.max())
-        return int(np.clip(min(16_000, self._budget // 4) // length, 4, 256))
+        return int(np.clip(min(16_000, self._budget // 8) // length, 4, 256))
 
     def _promote(self, scored: Scored) -> bool:
         """Play the rest of the full set. Returns whether the candidate is now the champion."""
@@ -163,14 +187,13 @@ class Validator:
         if len(scored.returns) < ledger.size:
             rest = self._play(scored.candidate, self._common[len(scored.returns) :], Purpose.VALIDATE)
             ledger.full_steps += rest.steps
-            scored = scored._replace(
-                returns=np.append(scored.returns, rest.returns), failed=np.append(scored.failed, rest.failed)
-            )
+            failed_at = np.append(scored.failed_at, rest.failed * rest.lengths)
+            scored = scored._replace(returns=np.append(scored.returns, rest.returns), failed_at=failed_at)
+        ledger.judged_at = ledger.screened_at
         if champion and scored.rank <= champion.rank:
             return False
-        survival, mean = scored.rank
-        if champion is None or ledger.mark is None or survival > champion.rank[0] or self._is_advance(mean):
-            ledger.mark, ledger.marked_at = mean, scored.steps
+        if champion is None or scored.safety > champion.safety or self._is_advance(scored.mean):
+            ledger.mark, ledger.marked_at = scored.mean, scored.steps
         self._champion = scored
         return True
 
@@ -183,8 +206,8 @@ class Validator:
         ledger, returns = self.ledger, np.zeros(0)
         ledger.confirmations += 1
         rng = seeds.generator(self._seed, Purpose.CONFIRM, ledger.confirmations)
-        count = ledger.size if self._rollouts.task.cheap else max(3 * ledger.size // 8, 2)
-        for _ in range(2):
+        count = self._screen_size if self._rollouts.task.cheap else max(3 * ledger.size // 8, 2)
+        for _ in range(2 if self._rollouts.task.cheap else 3):  # Most that will fail do so in the first round.
             episodes = self._play(candidate, seeds.draw(rng, count), Purpose.CONFIRM)
             returns = np.append(returns, episodes.returns)
             if episodes.failed.any() or returns.mean() < self._target:

@@ -1,0 +1,1 @@
+"""Other libraries, each run as its own process in its own environment."""

@@ -1,0 +1,110 @@
+"""The rule behind `auto`, the race between its methods, and what `dpg` adapts by itself."""
+
+import signal
+
+import gymnasium
+import numpy as np
+import pytest
+
+import steepest
+from steepest.methods.pathwise import Pathwise, Scale
+from steepest.tasks.policies import network_for
+from steepest.tasks.resolve import resolve
+from steepest.training import auto
+from steepest.training.driver import Driver, Report
+from steepest.training.race import Entrant, Race
+
+
+@pytest.mark.parametrize(
+    ("task", "policy", "methods"),
+    [
+        ("CartPole-v1", None, ["trpo", "cma"]),
+        ("Pendulum-v1", None, ["dpg", "cma"]),
+        ("Pendulum-v1", steepest.MLP(), ["dpg"]),
+        ("Hopper-v5", None, ["dpg", "ars"]),
+        ("Walker2d-v5", None, ["dpg"]),
+        ("lqr/laplacian", None, ["cma"]),
+    ],
+)
+def test_the_choice_follows_sizes_and_spaces(task, policy, methods):
+    assert [method.name for method, _ in auto.choose(resolve(task), policy)] == methods
+
+
+class Scripted(Driver):
+    cost = 100
+    candidate = snapshot = restore = None
+
+    def __init__(self, level_at):
+        self.level_at, self.steps = level_at, 0
+
+    def advance(self, remaining, progress):
+        self.steps += self.cost
+        return Report(self.cost, np.zeros(0), 0, self.level_at(self.steps), {})
+
+
+def shares(*levels, opening=0, total=100_000):
+    drivers = [Scripted(level) for level in levels]
+    race = Race([Entrant(lambda driver=driver: driver, 1000, 1000) for driver in drivers], opening, "")
+    for _ in range(total // 100):
+        race.advance(total, 0)
+    return [driver.steps / total for driver in drivers]
+
+
+def test_a_leader_that_keeps_improving_is_never_interrupted():
+    assert shares(lambda steps: 1.1 ** (steps / 100), lambda _: 0, total=20_000) == [1, 0]
+
+
+def test_a_stalled_leader_gives_way_to_a_better_method():
+    assert shares(lambda steps: min(steps, 500), lambda steps: steps)[1] > 0.9
+
+
+def test_a_worse_method_gets_a_dwindling_share():
+    assert 0 < shares(lambda steps: min(steps, 500), lambda steps: steps / 1000)[1] < 0.1
+
+
+def test_one_wild_return_does_not_freeze_the_standings():
+    assert shares(lambda _: -100, lambda steps: -1e12 if steps == 100 else -10)[1] > 0.9
+
+
+def test_the_opening_goes_to_the_last_entrant_and_builds_no_other():
+    search = Scripted(lambda _: 0)
+    race = Race([Entrant(pytest.fail, 1, 1), Entrant(lambda: search, 1, 1)], 500, "")
+    for _ in range(5):
+        race.advance(10**6, 0)
+    assert search.steps == 500
+
+
+def test_a_race_resumes_exactly_across_a_change_of_turn(tmp_path):
+    job = {"task": "Pendulum-v1", "steps": 16_000, "env_args": {"max_episode_steps": 50}}
+    unbroken = steepest.train(**job)
+    switch = [row["method"] for row in unbroken.history].index("dpg")
+    for stop_at in (switch, switch + 3):
+
+        def interrupt(row, stop_at=stop_at):
+            if row["iteration"] == stop_at:
+                signal.raise_signal(signal.SIGINT)
+
+        assert steepest.train(**job, out=tmp_path / str(stop_at), callback=interrupt).stopped == "interrupted"
+        resumed = steepest.resume(tmp_path / str(stop_at))
+        assert (resumed.score, resumed.steps) == (unbroken.score, unbroken.steps)
+        assert np.array_equal(resumed.last_policy.params, unbroken.last_policy.params)
+
+
+@pytest.mark.parametrize("factor", [1e-3, 1e3])
+def test_dpg_learns_the_same_whatever_the_size_of_the_rewards(factor):
+    def make(by):
+        return gymnasium.wrappers.TransformReward(gymnasium.make("Pendulum-v1", max_episode_steps=50), lambda r: by * r)
+
+    plain, scaled = (steepest.train(make(by), "dpg", steps=1024, workers=1).history[-1] for by in (1, factor))
+    assert scaled["critic_loss"] == pytest.approx(plain["critic_loss"], rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("mean", "mean_square", "endings", "future"),
+    [(1, 1.2, 0, 100), (-1, 1.2, 0, 100), (1, 1.2, 0.01, 200), (0.3, 0.81, 0, 300), (0, 1, 0, 500), (0, 0, 0, 100)],
+)
+def test_dpg_looks_further_where_rewards_cancel_or_episodes_end(mean, mean_square, endings, future):
+    network = network_for(steepest.MLP(), resolve("Pendulum-v1"))
+    learner = Pathwise(steepest.DPG(), network, 1000, False, True)
+    gamma, _ = learner.discount(Scale(*np.array([mean, mean_square, 1, endings], np.float32)))
+    assert 1 / (1 - float(gamma)) == pytest.approx(future, rel=1e-3)

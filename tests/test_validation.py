@@ -1,0 +1,72 @@
+"""Which policy is delivered, and when a run may stop. A candidate's weights here are just its quality."""
+
+import types
+
+import numpy as np
+import pytest
+
+from steepest.batch import Episodes
+from steepest.training.driver import Candidate
+from steepest.training.validation import Validator
+
+
+class Scripted:
+    def __init__(self, horizon, outcome):
+        self.task = types.SimpleNamespace(cheap=False, horizon=horizon, time_limited=True, termination="failure")
+        self.outcome = outcome
+
+    def play(self, actor, quality, seeds, purpose):
+        returns, lengths, failed = np.broadcast_arrays(*self.outcome(quality, seeds), seeds)[:3]
+        return Episodes(returns.astype(float), lengths, failed, np.zeros(len(seeds), bool))
+
+
+def candidate(quality):
+    return Candidate("any", None, quality)
+
+
+def stopping_point(horizon, quality_at):
+    validator = Validator(Scripted(horizon, lambda q, seeds: (q + seeds % 7, horizon, False)), 0, 10**6, None, None)
+    steps = 0
+    while steps < 10**6 and not validator.has_converged(150 * horizon):
+        steps += 512
+        validator.ledger.credit += 512
+        if validator.is_due(steps):
+            validator.check(candidate(quality_at(steps)), steps)
+    return steps, validator
+
+
+@pytest.mark.parametrize("horizon", [50, 200, 1000])
+def test_steady_progress_is_never_called_convergence(horizon):
+    steps, validator = stopping_point(horizon, lambda steps: steps / 100)
+    assert steps >= 10**6
+    assert validator.steps < 0.2 * steps
+
+
+def test_a_plateau_is_called_convergence():
+    steps, validator = stopping_point(1000, lambda steps: min(steps, 100_000) / 100)
+    assert steps < 500_000
+    assert validator.best.weights == 1000
+
+
+def test_a_passing_peak_is_kept_although_it_was_only_screened():
+    _, validator = stopping_point(1000, lambda steps: 5000 if 40_000 < steps < 70_000 else 100)
+    assert validator.best.weights == 5000
+
+
+def test_with_costs_a_later_failure_beats_a_sooner_one_and_survival_beats_both():
+    validator = Validator(Scripted(100, lambda length, _: (-length, length, length < 100)), 0, 10**5, None, None)
+    kept = []
+    for steps, length in enumerate([3, 90, 5, 100, 50], 1):
+        validator.check(candidate(length), steps, thorough=True)
+        kept.append(validator.best.weights)
+    assert kept == [3, 90, 90, 100, 100]
+
+
+@pytest.mark.parametrize(("mean", "confirmed"), [(9.9, False), (10.02, False), (11, True)])
+def test_a_target_needs_a_margin_over_the_noise(mean, confirmed):
+    def alternating(quality, seeds):
+        return quality + (-1.0) ** np.arange(len(seeds)), 100, False
+
+    validator = Validator(Scripted(100, alternating), 0, 10**6, 10.0, None)
+    validator.check(candidate(mean), 1)
+    assert validator.ledger.confirmed == confirmed
