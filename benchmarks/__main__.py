@@ -1,6 +1,6 @@
 """python -m benchmarks [SECTION ...]: measure those sections, or all, and rewrite docs/benchmark.md.
 
-`python -m benchmarks page` only rewrites the page, from results.json.
+`mujoco:TASK` and `quality:TASK` measure one task of those sections. `page` only rewrites the page, from results.json.
 """
 
 import importlib.metadata
@@ -43,14 +43,17 @@ def write_page(results):
 
 
 def main(names):
-    if stray := set(names) - {*SECTIONS, "page"}:
+    if stray := {name.partition(":")[0] for name in names} - {*SECTIONS, "page"}:
         sys.exit(f"Unknown section {stray.pop()!r}. Choose from: {', '.join(SECTIONS)}, page.")
     if len(names) != 1:
         for name in names or SECTIONS:  # A process each, so that none inherits another's memory.
             subprocess.run([sys.executable, "-m", "benchmarks", name], check=True)
-    elif (name := names[0]) != "page":
-        found = getattr(SECTIONS[name], f"measure_{name}")()
+    elif names != ["page"]:
+        name, _, task = names[0].partition(":")
+        measure = getattr(SECTIONS[name], f"measure_{name}")
+        found = measure([task]) if task else measure()
         earlier = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+        found = earlier.get(name, {}) | found if task else found
         RESULTS.write_text(json.dumps(earlier | {name: found, "machine": machine()}) + "\n")
         print(f"## {name}\n{getattr(SECTIONS[name], f'render_{name}')(found)}\n", flush=True)
     write_page(json.loads(RESULTS.read_text()))

@@ -67,9 +67,9 @@ def render_reliability(results):
     )
 
 
-def measure_quality():
+def measure_quality(tasks=tuple(PUBLISHED)):
     seeds = {task: launch.SEEDS[: 3 if task in ("Ant-v5", "Humanoid-v5") else 5] for task in PUBLISHED}
-    return {task: _runs(task, seeds[task], "--steps", "1e6", scored_on=task) for task in PUBLISHED}
+    return {task: _runs(task, seeds[task], "--steps", "1e6", scored_on=task) for task in tasks}
 
 
 def render_quality(results):

@@ -41,9 +41,9 @@ def peer_runs(names, task, caps, pinned=True, **job):
     return runs
 
 
-def measure_mujoco():
+def measure_mujoco(tasks=MUJOCO):
     results = {}
-    for task in MUJOCO:
+    for task in tasks:
         launch.train(task, 0, "--steps", 2048)  # Fills the compilation cache.
         own = [ours(task, seed) for seed in SEEDS]
         caps = {name: 1.2 * ratio * _our_time(own) for name, (_, ratio) in PEERS.items()}
@@ -112,7 +112,8 @@ def plot(results, path):
     import matplotlib.pyplot as plt
 
     labels = {"steepest": "Steepest"} | {name: label for name, (label, _) in PEERS.items()}
-    figure, axes = plt.subplots(1, len(results), figsize=(11, 3), layout="constrained")
+    figure, axes = plt.subplots(1, len(results), figsize=(11, 3), layout="constrained", squeeze=False)
+    axes = axes[0]
     for axis, (task, runs) in zip(axes, results.items(), strict=True):
         for colour, (name, label) in enumerate(labels.items()):
             for index, run in enumerate(runs[name]):

@@ -111,7 +111,7 @@ def test_the_commands_that_a_run_suggests_work(steepest, in_empty_folder):
 
 def test_runs_that_choose_the_same_name_both_get_a_folder(steepest, monkeypatch):
     names = iter(["first", "first", "second"])
-    monkeypatch.setattr(train_command, "unused_folder", lambda task: next(names))
+    monkeypatch.setattr(train_command.options, "unused_folder", lambda task: next(names))
     results = [json.loads(steepest(f"train FrozenLake-v1 {QUICK} --json")[1]) for _ in range(2)]
     assert [result["out"] for result in results] == ["first", "second"]
 

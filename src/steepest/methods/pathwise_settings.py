@@ -23,7 +23,7 @@ class DPG(LearnerMethod):
     lookahead: int | None = count(None, "rewards in each target before it bootstraps", high=100)
     step_size: float | None = positive(None, "the policy's first Adam step size")
     critic_step_size: float | None = positive(None, "the action-value function's")
-    critic_width: int = count(128, "units in each of its two layers", high=4096)
+    critic_width: int | None = count(None, "units in each of its two layers", high=4096)
     tracking: float = positive(0.3, "how fast the copy that it bootstraps from follows it", high=1)
     anneal: int = count(500_000, "step sizes and noise variance are divided by 1 + steps / anneal", high=10**12)
     initial_std: float | None = positive(None, "first exploration noise, where an action's bounds are ±1")
@@ -47,6 +47,7 @@ class DPG(LearnerMethod):
             "lookahead": 2 if large else 5,
             "step_size": 1e-3 if large else 3e-3,
             "critic_step_size": 4e-3 if large else 6e-3,
+            "critic_width": 128 if large else 96,
             "initial_std": 0.3 if large else 0.8,
             "final_std": min(max(0.9 / actions, 0.15), 0.3),
             "correlation": 0.0 if large else 0.5,

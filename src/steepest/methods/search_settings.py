@@ -41,7 +41,7 @@ class ARS(SearchMethod):
     """Augmented random search: mirrored directions, the best kept, the step scaled by their returns."""
 
     name = "ars"
-    directions: int = count(4, "mirrored pairs in a generation", high=MAX_POPULATION)
+    directions: int | None = count(None, "mirrored pairs in a generation; 4 to 8, by size", high=MAX_POPULATION)
     top: int | None = count(None, "how many of them to keep; by default all", high=MAX_POPULATION)
     step_size: float = positive(1.5, "in units of sigma")
 

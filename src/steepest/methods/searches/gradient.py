@@ -80,16 +80,16 @@ class Point(NamedTuple):
 class RandomSearch(Search[ARS]):
     @property
     def population(self) -> int:
-        return 2 * self.settings.directions
+        return 2 * (self.settings.directions or min(max(self.size // 6, 4), 8))
 
     def initial(self) -> Point:
         return Point(np.zeros(self.size))
 
     def propose(self, rng: np.random.Generator) -> Array:
-        return self.state.mean + mirrored(rng, self.settings.directions, self.size)
+        return self.state.mean + mirrored(rng, self.population // 2, self.size)
 
     def learn(self, z: Array, values: Array) -> Point:
-        pairs = self.settings.directions
+        pairs = self.population // 2
         top = np.argsort(-values.reshape(2, pairs).max(0), kind="stable")[: self.settings.top]
         kept = np.concatenate([top, top + pairs])
         values = values[kept]
