@@ -47,7 +47,8 @@ def main():
     @jax.jit
     def act(state, observations):
         keys = jax.random.split(jax.random.PRNGKey(0), len(observations))
-        return jax.vmap(algorithm.make_act(state))(observations, keys)
+        actions = jax.vmap(algorithm.make_act(state))(observations, keys)
+        return actions if algorithm.discrete else actions.reshape(len(observations), -1)
 
     def score(state):
         return environments.mean_return(task, lambda seen: np.asarray(act(state, seen)), 10, int(state.global_step))

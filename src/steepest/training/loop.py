@@ -73,6 +73,7 @@ class Trainer:
                     if not validator.ledger.confirmed:
                         validator.check(candidate, progress.steps, thorough=True)
                 progress.closed_at = progress.steps
+            self._saved_best = None
             if folder and stopped:
                 self._save(folder)
             elif folder:
@@ -194,3 +195,4 @@ class Trainer:
                 "training went on from fresh episodes and differs from an unbroken run."
             )
         self._validator.restore(header["ledger"], trees.branch(arrays, "best"), self._driver.candidates())
+        self._saved_best = self._validator.best  # After Ctrl-C, the folder's policy is newer than this one.
