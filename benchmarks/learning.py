@@ -21,13 +21,14 @@ CHANGES = ("none", "rewards*1000", "rewards*0.001", "observations", "actions")
 UNSEEN = {"InvertedPendulum-v5": 950, "InvertedDoublePendulum-v5": 9100, "LunarLanderContinuous-v3": 200}
 
 
-def _runs(task, seeds, *flags, scored_on=None):
-    def run(seed, core):
-        result = launch.train(task, seed, "--workers", 1, *flags, core=core)
-        real = launch.real_return(result["policy"], scored_on) if scored_on else result["return"]
-        return {"return": real} | {name: result[name] for name in ("steps", "stopped", "chosen")}
+def _run(task, seed, *flags, scored_on=None, core):
+    result = launch.train(task, seed, "--workers", 1, *flags, core=core)
+    real = launch.real_return(result["policy"], scored_on) if scored_on else result["return"]
+    return {"return": real} | {name: result[name] for name in ("steps", "stopped", "chosen")}
 
-    return launch.one_for_each_core([functools.partial(run, seed) for seed in seeds])
+
+def _runs(task, seeds, *flags, **options):
+    return launch.one_for_each_core([functools.partial(_run, task, seed, *flags, **options) for seed in seeds])
 
 
 def _steps_to(threshold, runs):
@@ -39,11 +40,14 @@ def _reached(steps):
 
 
 def measure_reliability():
-    results = {}
-    for task, threshold in THRESHOLDS.items():
-        seeds, budget = (launch.SEEDS[:5], "2e6") if task == "Ant-v5" else (launch.SEEDS, "1e6")
-        results[task] = _runs(task, seeds, "--target", threshold, "--steps", budget, scored_on=task)
-    return results
+    cases = [("Ant-v5", seed, "2e6") for seed in launch.LEARNING_SEEDS[:5]]  # The longest go first.
+    cases += [(task, seed, "1e6") for task in THRESHOLDS if task != "Ant-v5" for seed in launch.LEARNING_SEEDS]
+    jobs = [
+        functools.partial(_run, task, seed, "--target", THRESHOLDS[task], "--steps", budget, scored_on=task)
+        for task, seed, budget in cases
+    ]
+    runs = list(zip(cases, launch.one_for_each_core(jobs), strict=True))
+    return {task: [run for case, run in runs if case[0] == task] for task in THRESHOLDS}
 
 
 def render_reliability(results):
@@ -68,7 +72,7 @@ def render_reliability(results):
 
 
 def measure_quality(tasks=tuple(PUBLISHED)):
-    seeds = {task: launch.SEEDS[: 3 if task in ("Ant-v5", "Humanoid-v5") else 5] for task in PUBLISHED}
+    seeds = {task: launch.LEARNING_SEEDS[: 3 if task in ("Ant-v5", "Humanoid-v5") else 5] for task in PUBLISHED}
     return {task: _runs(task, seeds[task], "--steps", "1e6", scored_on=task) for task in tasks}
 
 
@@ -89,10 +93,10 @@ def measure_generality():
         for change in CHANGES:
             target = THRESHOLDS[task] * environments.reward_factor(change)
             flags = ("--env-arg", f"task={task}", "--env-arg", f"change={change}", "--target", target, "--steps", "1e6")
-            results[f"{task}, {change}"] = _steps_to(target, _runs(maker, launch.SEEDS[:4], *flags))
+            results[f"{task}, {change}"] = _steps_to(target, _runs(maker, launch.LEARNING_SEEDS[:4], *flags))
     for task, target in UNSEEN.items():
         results[f"{task} to {target}"] = _steps_to(
-            target, _runs(task, launch.SEEDS[:4], "--target", target, "--steps", "1e6")
+            target, _runs(task, launch.LEARNING_SEEDS[:4], "--target", target, "--steps", "1e6")
         )
     return results
 
@@ -105,9 +109,12 @@ def render_generality(results):
 
 def measure_rivals():
     flags = ("--method", "ars", "--target", 325, "--steps", "5e5")
-    results = {"ars": _steps_to(325, _runs("Swimmer-v5", launch.SEEDS, *flags, scored_on="Swimmer-v5")), "ppo": {}}
+    results = {
+        "ars": _steps_to(325, _runs("Swimmer-v5", launch.LEARNING_SEEDS, *flags, scored_on="Swimmer-v5")),
+        "ppo": {},
+    }
     for task in ("Hopper-v5", "HalfCheetah-v5"):
-        seeds = launch.SEEDS[:2]
+        seeds = launch.LEARNING_SEEDS[:2]
         own = _runs(task, seeds, "--method", "ppo", "--steps", "1e6", scored_on=task)
         jobs = [functools.partial(launch.peer, "sb3-ppo", task, seed, steps=10**6, score=True) for seed in seeds]
         results["ppo"][task] = [[run["return"] for run in runs] for runs in (own, launch.one_for_each_core(jobs))]

@@ -8,7 +8,7 @@ from benchmarks import launch
 from benchmarks.environments import THRESHOLDS
 from benchmarks.tables import each, median, table, verdict
 
-SEEDS = launch.SEEDS[:5]
+SEEDS = launch.LEARNING_SEEDS[:5]
 MUJOCO = ("Hopper-v5", "HalfCheetah-v5", "Walker2d-v5", "Swimmer-v5")
 # Each peer's label, and the ratio to reach against it.
 PEERS = {

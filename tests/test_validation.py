@@ -70,3 +70,16 @@ def test_a_target_needs_a_margin_over_the_noise(mean, confirmed):
     validator = Validator(Scripted(100, alternating), 0, 10**6, 10.0, None)
     validator.check(candidate(mean), 1)
     assert validator.ledger.confirmed == confirmed
+
+
+def test_trying_again_and_again_seldom_confirms_a_policy_that_sometimes_falls():
+    def falling(quality, seeds):
+        return np.where(seeds % 8 == 0, 0, quality), 1000, False
+
+    passed = 0
+    for seed in range(50):
+        validator = Validator(Scripted(1000, falling), seed, 10**6, 100.0, None)
+        for steps in range(1, 11):
+            validator.check(candidate(105), steps)
+        passed += validator.ledger.confirmed
+    assert passed <= 12  # Eighteen episodes at every try would let about half of those screened through.

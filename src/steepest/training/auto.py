@@ -49,7 +49,7 @@ def race(task: Task, makers: Sequence[Callable[[], Driver]], names: Sequence[str
     learner, search = makers
     patience = int(500 * math.sqrt(min(max(task.horizon, 200), 1000)))
     entrants = [
-        Entrant(learner, (1 if task.cheap else 3) * patience, 8 * patience),
+        Entrant(learner, (1 if task.cheap else 5) * patience, 8 * patience),
         Entrant(search, 3 * patience, 3 * patience),
     ]
     opening = _OPENING_STEPS if task.cheap and not isinstance(task, Plant) else 0

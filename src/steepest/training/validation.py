@@ -21,6 +21,7 @@ _FULL_SHARE = 0.1
 _FULL_SHARE_WITH_TARGET = 0.03
 _SCREEN_SPACING = 0.05  # Of the steps so far: late in a run, a policy changes slowly.
 _NEAR = 0.1
+_MOST_ROUNDS = 8
 _CHEAP_DISCOUNT = 5  # Cheap steps cost by the call, and a validation makes no more calls than one generation.
 
 
@@ -207,7 +208,8 @@ class Validator:
         ledger.confirmations += 1
         rng = seeds.generator(self._seed, Purpose.CONFIRM, ledger.confirmations)
         count = self._screen_size if self._rollouts.task.cheap else max(3 * ledger.size // 8, 2)
-        for _ in range(2 if self._rollouts.task.cheap else 3):  # Most that will fail do so in the first round.
+        # Enough tries would let a policy that sometimes falls pass by luck, so each try must show more than the last.
+        for _ in range(2 if self._rollouts.task.cheap else min(2 + ledger.confirmations, _MOST_ROUNDS)):
             episodes = self._play(candidate, seeds.draw(rng, count), Purpose.CONFIRM)
             returns = np.append(returns, episodes.returns)
             if episodes.failed.any() or returns.mean() < self._target:
