@@ -3,6 +3,7 @@
 `mujoco:TASK` and `quality:TASK` measure one task of those sections. `page` only rewrites the page, from results.json.
 """
 
+import contextlib
 import importlib.metadata
 import json
 import platform
@@ -51,7 +52,8 @@ def main(names):
     elif names != ["page"]:
         name, _, task = names[0].partition(":")
         measure = getattr(SECTIONS[name], f"measure_{name}")
-        found = measure([task]) if task else measure()
+        with contextlib.chdir(launch.SCRATCH.name):  # Gymnasium leaves MuJoCo's log in the working folder.
+            found = measure([task]) if task else measure()
         earlier = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
         found = earlier.get(name, {}) | found if task else found
         RESULTS.write_text(json.dumps(earlier | {name: found, "machine": machine()}) + "\n")
