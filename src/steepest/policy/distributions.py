@@ -40,7 +40,7 @@ def kl(xp: Namespace, p: Distribution, q: Distribution) -> Array:
 
 
 def entropy(xp: Namespace, p: Distribution) -> Array:
-    total = (xp.zeros_like(p.mean) + p.log_std + 0.5 * float(np.log(2 * np.pi * np.e))).sum(1)
+    total = (xp.zeros_like(p.mean) + p.log_std + 0.5 * (1 + float(np.log(2 * np.pi)))).sum(1)
     for log_p in p.log_probs:
         total -= (xp.exp(log_p) * log_p).sum(1)
     return total
