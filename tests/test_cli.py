@@ -11,7 +11,7 @@ from steepest import cli
 from steepest.cli import train as train_command
 from steepest.methods.catalogue import METHODS
 
-QUICK = "--method ars --steps 1_000 --env-arg max_episode_steps=10"
+QUICK = "--method ars --set directions=4 --steps 1_000 --env-arg max_episode_steps=10"
 TASK_FILE = """
 import ctypes, gymnasium
 
