@@ -6,10 +6,12 @@ import json
 import os
 import shutil
 import signal
+import tracemalloc
 
 import gymnasium
 import numpy as np
 import pytest
+import safetensors.numpy
 from probes import Point, assert_same_run, limited, same_weights
 
 import steepest
@@ -237,3 +239,59 @@ def test_newer_formats_are_refused_by_name(folder):
     edit(folder, lambda record: record.update(version=99))
     with pytest.raises(SteepestError, match="run format 99"):
         steepest.resume(folder)
+
+
+def test_arrays_are_written_as_safetensors_writes_them(tmp_path):
+    rng, path = np.random.default_rng(0), tmp_path / "arrays"
+    shapes = [(), (0, 2), (3,), (3, 5)]
+    arrays = {
+        f"{code}{shape}": rng.integers(99, size=shape).astype(code) for code in "?bhilBHILefdF" for shape in shapes
+    }
+    storage.write_arrays(path, "checkpoint", {"text": 'é"'}, arrays | {"strided": arrays["d(3, 5)"].T})
+    _, read = storage.read_arrays(path, "checkpoint")
+    np.testing.assert_equal(read, arrays | {"strided": arrays["d(3, 5)"].T})
+    with safetensors.safe_open(path, "numpy") as file:
+        assert path.read_bytes() == safetensors.numpy.save(read, file.metadata())
+    with pytest.raises(SteepestError, match="wave has the type complex128"):
+        storage.write_arrays(path, "checkpoint", {}, {"wave": np.zeros(1, complex)})
+
+
+def test_writing_arrays_copies_none(tmp_path):
+    ring = np.zeros((1000, 1000), np.float32)
+    tracemalloc.start()
+    storage.write_arrays(tmp_path / "arrays", "checkpoint", {}, {"ring": ring})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < ring.nbytes / 10
+
+
+def test_going_on_with_other_libraries_is_noted_once(folder, monkeypatch):
+    first = gymnasium.__version__
+    monkeypatch.setattr(gymnasium, "__version__", "99.0")
+    assert not steepest.resume(folder).notes  # It is finished, and takes no step.
+    for steps in (400, 600):
+        (note,) = steepest.resume(folder, steps=steps).notes
+        assert f"(gymnasium {first} to 99.0)" in note
+
+
+def test_the_record_says_what_auto_chose(tmp_path):
+    announced = []
+    steepest.train("lqr/double-integrator", steps=3000, out=tmp_path, on_start=lambda text, _: announced.append(text))
+    assert announced == [json.loads((tmp_path / "run.json").read_text())["result"]["description"]] == ["cma (linear)"]
+
+
+@pytest.mark.parametrize("given", ["function", "instance"])
+def test_every_environment_that_steepest_makes_is_closed(given):
+    class Counted(Point):
+        live = 0
+
+        def __new__(cls, *_):
+            cls.live += 1
+            return super().__new__(cls)
+
+        def close(self):
+            type(self).live -= 1
+
+    make = limited(Counted)
+    steepest.train(make if given == "function" else make(), SEARCH, steps=80, workers=1)
+    assert Counted.live == (given == "instance")  # The user's own is left open.

@@ -5,6 +5,7 @@ import io
 import marshal
 import pickle
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,7 @@ def copier(env: gymnasium.Env[Any, Any]) -> Callable[[], gymnasium.Env[Any, Any]
         pickler = _Pickler(buffer)
         pickler.dump(env)
         make = functools.partial(_unpickle, buffer.getvalue(), pickler.classes)
-        make()
+        weakref.finalize(make, make().close)  # Closed late, since it may share a resource with `env`.
     except Exception:  # Sockets, locks and foreign handles each refuse in their own way.
         return None
     return make

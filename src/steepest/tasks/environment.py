@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -25,12 +26,17 @@ _TRANSPARENT = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnv
 
 
 class EnvironmentTask(Task):
-    """`env` is only inspected, unless `make` is None: then it is the one copy that there can be."""
+    """`env` is only inspected, unless `make` is None: then it is the one copy that there can be.
+
+    An `owned` one was made by Steepest, and is closed when the task is dropped or Python exits.
+    """
 
     path = "in-process"
     max_slots = 16
 
-    def __init__(self, env: Env, make: Callable[[], Env] | None) -> None:
+    def __init__(self, env: Env, make: Callable[[], Env] | None, owned: bool = False) -> None:
+        if owned:
+            weakref.finalize(self, env.close)
         self.env, self.make = env, make
         self._uses_mujoco = "mujoco" in sys.modules
         if make is None:
@@ -62,7 +68,9 @@ class EnvironmentTask(Task):
     def env(self) -> Env:
         """Made again in another process only if it is inspected there."""
         assert self.make is not None
-        return make_repeatably(self.make)
+        env: Env = make_repeatably(self.make)
+        weakref.finalize(self, env.close)
+        return env
 
     def simulations(self, count: int, threads: int) -> Simulations:
         envs = [make_repeatably(self.make) for _ in range(count)] if self.make else [self.env]

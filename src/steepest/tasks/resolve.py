@@ -122,7 +122,7 @@ def _from_object(task: Any, args: dict[str, Any]) -> Task:
     make = functools.partial(_limited, task, own, limit)
     made = make_repeatably(make)
     if isinstance(made, gymnasium.Env):
-        return EnvironmentTask(made, make)
+        return EnvironmentTask(made, make, owned=True)
     return _from_object(made, {})
 
 
@@ -160,7 +160,7 @@ def _from_id(name: str, args: dict[str, Any]) -> Task:
         own = {key: value for key, value in args.items() if key != "max_episode_steps"}
         _check_arguments(spec.entry_point, spec.kwargs | own)
         make = functools.partial(gymnasium.make, spec, disable_env_checker=True, **args)
-        return EnvironmentTask(make_repeatably(make), make)
+        return EnvironmentTask(make_repeatably(make), make, owned=True)
     except gymnasium.error.DependencyNotInstalled as error:
         raise missing_extra(name, "box2d") if "box2d" in entry else SteepestError(str(error)) from error
     except ImportError as error:  # Gymnasium keeps some retired ids, which only say where they went.

@@ -13,7 +13,7 @@ from steepest.errors import SteepestError
 from steepest.policy.policy import FILE_NAME, Policy
 from steepest.rollouts import Rollouts
 from steepest.training.driver import Candidate, Driver
-from steepest.training.folder import CHECKPOINT, RunFolder
+from steepest.training.folder import CHECKPOINT, RunFolder, versions
 from steepest.training.interruption import interruption
 from steepest.training.recipe import Recipe
 from steepest.training.run import Row, Run
@@ -52,6 +52,7 @@ class Trainer:
         self.record = recipe.to_json()
         self.history: list[Row] = []
         self._saved_best: Candidate | None = None
+        self._first_versions: dict[str, str] = {}
 
     def run(self, folder: RunFolder | None, callback: Callback | None) -> Run:
         progress, validator = self._progress, self._validator
@@ -159,6 +160,7 @@ class Trainer:
             seconds=self._seconds,
             history=self.history,
             method=self._recipe.method.name,
+            description=self.description,
             chosen=best.method,
             stopped=stopped,
             path=self._rollouts.path,
@@ -172,6 +174,7 @@ class Trainer:
         overhead = self._progress.overhead_steps + self._rollouts.overhead_steps
         progress = dataclasses.replace(self._progress, seconds=self._seconds, overhead_steps=overhead)
         header = {"recipe": self.record, "progress": dataclasses.asdict(progress), "ledger": ledger}
+        header["versions"] = versions() | self._first_versions  # A race loads JAX only when it needs it.
         history = np.frombuffer(json.dumps(self.history).encode(), np.uint8)
         arrays = trees.flatten({"driver": self._driver.snapshot(), "best": best, "history": history})
         storage.write_arrays(folder.path / CHECKPOINT, "checkpoint", header, arrays)
@@ -196,3 +199,12 @@ class Trainer:
             )
         self._validator.restore(header["ledger"], trees.branch(arrays, "best"), self._driver.candidates())
         self._saved_best = self._validator.best  # After Ctrl-C, the folder's policy is newer than this one.
+        self._first_versions = dict(header.get("versions", {}))  # Steepest 0.1.0 stored none.
+        self._note_other_versions()
+
+    def _note_other_versions(self) -> None:
+        first, notes = self._first_versions, self._progress.notes
+        changes = [f"{name} {first[name]} to {now}" for name, now in versions().items() if first.get(name, now) != now]
+        note = f"Versions changed during this run ({', '.join(changes)}), so it may differ from an unbroken one."
+        if changes and note not in notes and not self._reason_to_stop():
+            notes.append(note)

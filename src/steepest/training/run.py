@@ -22,7 +22,9 @@ class Run:
         steps: Simulator steps that influenced training; `evaluation_steps` counts all the others.
         history: A row for each iteration.
         method: The method asked for. `chosen` is the one whose policy this is.
+        description: What ran, in words, such as the methods and policies that `auto` raced.
         stopped: Why it ended: "budget", "target", "converged" or "interrupted".
+        path: The rollout path that ran.
         facts: Exact results, where the task allows them.
         notes: What the user should know, such as episodes that were not finite.
     """
@@ -39,6 +41,7 @@ class Run:
     history: list[Row]
     method: str
     chosen: str
+    description: str
     stopped: str
     path: str
     facts: dict[str, Any]
@@ -56,6 +59,7 @@ class Run:
             "return_std": float(self.returns.std(ddof=1)),
             "episodes": len(self.returns),
             **{name: getattr(self, name) for name in plain},
+            "description": self.description,
             "policy": str(self.policy.actor),
             "out": self.out and str(self.out),
             "notes": self.notes,
