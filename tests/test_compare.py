@@ -1,6 +1,8 @@
 """Whole comparisons on tiny tasks: in this process, in workers, and from the command."""
 
+import contextlib
 import csv
+import functools
 import json
 import os
 import signal
@@ -171,6 +173,35 @@ def test_a_start_that_was_code_must_be_given_again(tmp_path):
     assert len(steepest.compare(limited(Point), "ars", 1, **options).runs) == 2
     with pytest.raises(steepest.SteepestError, match="'tuned' has runs to do"):
         steepest.compare(limited(Point), "ars", 2, **options)
+
+
+@pytest.mark.parametrize("value", ["text", -1.5, [1], {"a": 1}, None, KeyError])
+def test_an_edited_record_gets_a_message_or_does_no_harm(tmp_path, value):
+    def go_on():
+        return steepest.compare(LQR, "ars:directions=2,episodes=1", 1, 200, out=tmp_path, workers=1, references=[])
+
+    returns = go_on().standings[0]["return"]
+    terms, outcome = tmp_path / "terms.json", next(tmp_path.rglob("outcome.json"))
+    wholes = {file: file.read_text() for file in (terms, outcome)}
+    for file, parents in [(terms, []), (terms, ["tasks", LQR]), (outcome, ["outcome"])]:
+        for key in functools.reduce(dict.get, parents, json.loads(wholes[file])):
+            record = json.loads(wholes[file])
+            part = functools.reduce(dict.get, parents, record)
+            part.pop(key) if value is KeyError else part.update({key: value})
+            file.write_text(json.dumps(record))
+            with contextlib.suppress(steepest.SteepestError):
+                assert go_on().standings[0]["return"] == returns
+            for each, whole in wholes.items():
+                each.write_text(whole)
+
+
+def test_a_half_done_run_from_a_tuned_controller_goes_on(tmp_path):
+    law = steepest.Controller(lambda params, x, memory: (-params["k"] * x, memory), {"k": 0.5})
+    tuned = steepest.train(limited(Point), "cma", law, 1000, workers=1).policy
+    job = {"methods": {"again": ("cma", tuned)}, "seeds": 1, "steps": 1000, "episodes": 4, "workers": 1}
+    unbroken = steepest.compare(limited(Point), **job, out=tmp_path)
+    next(tmp_path.rglob("outcome.json")).unlink()
+    assert timeless(steepest.compare(limited(Point), **job, out=tmp_path)) == timeless(unbroken)
 
 
 def test_ctrl_c_stops_the_comparison_and_the_half_done_run_goes_on(tmp_path):

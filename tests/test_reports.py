@@ -85,13 +85,6 @@ def test_the_labels_of_close_levels_stay_apart_and_in_view(level):
     assert min(np.diff(heights)) >= 12 and charts.TOP + 10 < heights[0] < heights[-1] < charts.BOTTOM
 
 
-def test_equal_axes_keep_a_circle_round():
-    angle = np.linspace(0, 2 * np.pi, 41)
-    drawing = charts.draw(Chart("", "", "", [Series("", np.cos(angle), np.sin(angle))], equal_axes=True))
-    width, height = np.ptp(points(drawing["shapes"][0]["line"]), axis=0)
-    assert width == pytest.approx(height, abs=0.2)
-
-
 @given(st.lists(st.tuples(*[st.floats() | st.none()] * 3), max_size=5), st.booleans(), st.booleans())
 def test_any_numbers_are_drawn_inside_the_chart(rows, log_x, log_y):
     x, y, low = ([row[column] for row in rows] for column in range(3))

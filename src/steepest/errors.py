@@ -46,6 +46,10 @@ def whole_number(name: str, value: Any, least: int = 1, most: int = 10**15) -> i
     return int(value)
 
 
+def checked_seed(seed: Any) -> int:
+    return whole_number("seed", seed, least=0, most=2**64)
+
+
 def finite_number(name: str, value: Any, positive: bool = False) -> float:
     if not isinstance(value, numbers.Real) or not math.isfinite(value) or (positive and value <= 0):
         raise SteepestError(f"{name} must be a {'positive' if positive else 'finite'} number, not {value!r}.")

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from steepest.errors import SteepestError, finite_number, whole_number
+from steepest.errors import SteepestError, checked_seed, finite_number, whole_number
 from steepest.estimators.score import is_flat
 from steepest.methods import searches
 from steepest.methods.catalogue import METHODS, settings_for
@@ -65,7 +65,7 @@ def search(
     sigma = _numbers("sigma", sigma, x0.shape)
     if not (np.isfinite(sigma).all() and sigma.min() >= 0 and sigma.max() > 0):
         raise SteepestError("sigma must be finite and positive; 0 is allowed for some elements, to hold them fixed.")
-    return searches.create(settings, x0, sigma, *_limits(bounds, x0), whole_number("seed", seed, 0, 2**64))
+    return searches.create(settings, x0, sigma, *_limits(bounds, x0), checked_seed(seed))
 
 
 def maximize(

@@ -41,15 +41,10 @@ def parse_steps(text: str | None) -> int | None:
 
 
 def parse_pairs(option: str, pairs: Iterable[str] | None) -> dict[str, Any]:
-    from steepest.tasks.resolve import parse_value
+    from steepest.tasks.resolve import parse_value, split_pair
 
-    parsed = {}
-    for pair in pairs or ():
-        key, equals, text = pair.partition("=")
-        if not (key.strip() and equals):
-            raise SteepestError(f"{option} takes KEY=VALUE, not {pair!r}.")
-        parsed[key.strip().replace("-", "_")] = parse_value(text.strip())
-    return parsed
+    texts = (split_pair(pair, f"{option} takes KEY=VALUE") for pair in pairs or ())
+    return {key: parse_value(text) for key, text in texts}
 
 
 def named(reference: str | None) -> Any:

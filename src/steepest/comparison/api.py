@@ -12,7 +12,7 @@ from steepest.comparison.entries import Entry, default_entries, entries_for, lab
 from steepest.comparison.folder import TERMS, ComparisonFolder
 from steepest.comparison.jobs import Job, Key, Outcome, Scores
 from steepest.comparison.result import Comparison
-from steepest.comparison.terms import Arena, Terms, fresh_arena, refuse_mismatch, stored_terms
+from steepest.comparison.terms import MAX_EPISODES, MAX_SEEDS, Arena, Terms, fresh_arena, refuse_mismatch, stored_terms
 from steepest.comparison.workers import Died, Workers, open_workers
 from steepest.errors import SteepestError, finite_number, whole_number
 from steepest.rollouts import MAX_WORKERS
@@ -24,7 +24,7 @@ from steepest.tasks.resolve import resolve
 
 Progress: TypeAlias = Callable[[Key, Outcome, int, int], object]
 
-MAX_SEEDS, MAX_ENTRIES, MAX_RUNS, MAX_EPISODES = 1000, 100, 20_000, 100_000
+MAX_ENTRIES, MAX_RUNS = 100, 20_000
 
 
 def compare(
@@ -73,7 +73,7 @@ def compare(
     with contextlib.nullcontext() if out is None else ComparisonFolder(Path(out)) as folder:
         terms, runnable = _agree(resolved, entries, seeds, asked, folder)
         levels = {label: _levels(references, label, resolved[label], arena) for label, arena in terms.tasks.items()}
-        outcomes = {key: outcome for key in terms.runs() if folder and (outcome := folder.read_outcome(key))}
+        outcomes = folder.read_outcomes(terms) if folder else {}
         missing = [key for key in terms.runs() if key not in outcomes]
         for label in {key.entry for key in missing} - runnable.keys():
             raise SteepestError(f"{label!r} has runs to do, and a folder holds no code. Give that method again.")
@@ -123,7 +123,6 @@ def _agree(
     terms = Terms(arenas, described, seeds, asked["target"])
     if folder and (record := folder.read_terms()):
         with damage_named(folder.path / TERMS):
-            whole_number(f"The number of seeds in {TERMS}", record["seeds"], most=MAX_SEEDS)
             if stored := stored_terms(record, folder.has_begun):
                 refuse_mismatch(stored, tasks, described, asked)
                 target = stored.target if terms.target is None else terms.target

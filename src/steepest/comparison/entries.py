@@ -7,12 +7,13 @@ from typing import Any
 from steepest.errors import SteepestError
 from steepest.methods.catalogue import settings_for
 from steepest.methods.declare import PYTHON_OBJECT, Method
+from steepest.policy import shapes
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import MLP, Linear
 from steepest.tasks.base import Task
 from steepest.tasks.linear import LinearSystem
-from steepest.tasks.resolve import parse_value
-from steepest.training.recipe import start_fingerprint, stored_shape
+from steepest.tasks.resolve import parse_value, split_pair
+from steepest.training.recipe import start_fingerprint
 from steepest.training.start import PolicyLike, interpret
 
 
@@ -43,7 +44,8 @@ def stored_entry(label: str, stored: Mapping[str, Any]) -> Entry | None:
     """None if only the user's code can supply it again."""
     if PYTHON_OBJECT in stored["settings"].values() or "start" in (stored["policy"] or {}):
         return None
-    return Entry(label, settings_for(stored["method"], stored["settings"]), stored_shape(stored["policy"]))
+    shape = None if stored["policy"] is None else shapes.from_json(stored["policy"])
+    return Entry(label, settings_for(stored["method"], stored["settings"]), shape)
 
 
 def labelled(kind: str, given: Any, name: Callable[[Any], str]) -> dict[str, Any]:
@@ -65,14 +67,10 @@ def _method_and_policy(value: Any) -> tuple[Method, PolicyLike]:
     if not isinstance(value, str):
         return settings_for(value), None
     name, _, variant = value.partition(":")
-    changes = {}
-    for pair in variant.split(",") if variant else ():
-        key, equals, text = (part.strip() for part in pair.partition("="))
-        if not (key and equals):
-            raise SteepestError(f"A method's variant is NAME:KEY=VALUE,KEY=VALUE, not {value!r}.")
-        changes[key.replace("-", "_")] = text if key == "policy" else parse_value(text)
-    policy = changes.pop("policy", None)
-    return settings_for(name.strip(), changes), policy
+    pairs = variant.split(",") if variant else []
+    texts = dict(split_pair(pair, f"Each setting in {value!r} must be KEY=VALUE") for pair in pairs)
+    policy = texts.pop("policy", None)
+    return settings_for(name.strip(), {key: parse_value(text) for key, text in texts.items()}), policy
 
 
 def _default_label(value: Any) -> str:
@@ -89,4 +87,4 @@ def _default_label(value: Any) -> str:
 def _describe(policy: Linear | MLP | Policy | None) -> dict[str, Any] | None:
     if isinstance(policy, Policy):
         return {"start": str(policy.actor), "weights": start_fingerprint(policy)}
-    return None if policy is None else {"hidden": list(policy.hidden), "history": policy.history}
+    return None if policy is None else shapes.to_json(policy)

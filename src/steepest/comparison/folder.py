@@ -9,14 +9,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import filelock
-
 from steepest import storage
-from steepest.comparison.jobs import Key, Outcome, Scores
+from steepest.comparison.jobs import Key, Outcome
+from steepest.comparison.terms import Terms
 from steepest.errors import SteepestError
 from steepest.policy.policy import FILE_NAME as POLICY
 from steepest.policy.policy import Policy
 from steepest.reports.page import FILE_NAME as PAGE
+from steepest.training.folder import LOCK, RECORD, locked
 
 TERMS, OUTCOME = "terms.json", "outcome.json"
 RESULTS, SUMMARY, RUNS, CURVES = "comparison.json", "summary.csv", "runs.csv", "curves.csv"
@@ -27,27 +27,23 @@ class ComparisonFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock = filelock.FileLock(path / ".lock", timeout=0)
 
     def __enter__(self) -> Self:
         if self.path.exists() and not self.path.is_dir():
             raise SteepestError(f"{self.path} is a file; a comparison needs a folder.")
-        for name in (RESULTS, SUMMARY, RUNS, CURVES, PAGE, "run.json", "seeds"):
+        for name in (RESULTS, SUMMARY, RUNS, CURVES, PAGE, RECORD, "seeds"):
             if (self.path / name).exists() and not (self.path / TERMS).exists():
                 raise SteepestError(f"{self.path} holds a {name} that is not a comparison's. Choose another folder.")
         self._is_new = not self.path.exists()
         with storage.writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire()
-            except filelock.Timeout:
-                raise SteepestError(f"Another process is using the comparison in {self.path}.") from None
+        self._lock = locked(self.path, "comparison")
         return self
 
     def __exit__(self, *error: object) -> None:
         if self._is_new and not (self.path / TERMS).exists():  # It was refused, and leaves nothing behind.
             with contextlib.suppress(OSError):
-                (self.path / ".lock").unlink()
+                (self.path / LOCK).unlink()
                 self.path.rmdir()
         self._lock.release()
 
@@ -63,13 +59,15 @@ class ComparisonFolder:
     def has_begun(self, key: Key) -> bool:
         return self.run_folder(key).exists()
 
-    def read_outcome(self, key: Key) -> Outcome | None:
-        path = self.run_folder(key) / OUTCOME
-        if not path.exists():
-            return None
-        with storage.damage_named(path):
-            fields = storage.read_json(path, "comparison")["outcome"]
-            return Outcome(**fields | {name: Scores(*fields[name]) for name in ("delivered", "last")})
+    def read_outcomes(self, terms: Terms) -> dict[Key, Outcome]:
+        """Of the runs that are finished."""
+        outcomes = {}
+        for key in terms.runs():
+            if (path := self.run_folder(key) / OUTCOME).exists():
+                with storage.damage_named(path):
+                    stored = storage.read_json(path, "comparison")["outcome"]
+                    outcomes[key] = Outcome.from_json(stored, terms.tasks[key.task].episodes)
+        return outcomes
 
     def write_outcome(self, key: Key, outcome: Outcome, policy: Policy) -> None:
         folder = self.run_folder(key)

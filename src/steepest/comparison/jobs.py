@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
 
@@ -12,7 +12,7 @@ import numpy as np
 from steepest.comparison.entries import Entry
 from steepest.errors import SteepestError
 from steepest.evaluation import evaluate
-from steepest.policy.controller import Controller
+from steepest.policy.controller import Controller, ControllerActor
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import Linear
 from steepest.tasks.base import Task
@@ -20,6 +20,7 @@ from steepest.training import start
 from steepest.training.api import resume, train
 from steepest.training.folder import RECORD, versions
 from steepest.training.run import Row
+from steepest.trees import Array
 
 Point: TypeAlias = tuple[int, float, float]
 
@@ -51,6 +52,11 @@ class Scores(NamedTuple):
         played = evaluate(policy, task, episodes, workers=threads)
         return cls(played.returns.tolist(), played.lengths.tolist(), played.failed.tolist())
 
+    @classmethod
+    def from_json(cls, stored: Any, episodes: int) -> Self:
+        returns, lengths, failed = _finite(stored).reshape(3, episodes)
+        return cls(returns.tolist(), lengths.astype(int).tolist(), failed.astype(bool).tolist())
+
     @property
     def mean(self) -> float:
         return float(np.mean(self.returns))
@@ -78,18 +84,49 @@ class Outcome:
     notes: list[str] = dataclasses.field(default_factory=list)
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
 
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any], episodes: int) -> Self:
+        """Only finished runs are stored. Anything else raises a built-in error, for `damage_named` to word."""
+        parameters, steps, seconds, startup = _finite(
+            [stored[name] for name in ("parameters", "steps", "seconds", "startup_seconds")]
+        ).tolist()
+        curve = [(int(at), time, value) for at, time, value in _finite(stored["curve"]).tolist()]
+        if not curve or min(steps, seconds, curve[0][1]) <= 0:
+            raise ValueError("its run took no steps or no time")
+        return cls(
+            policy=str(stored["policy"]),
+            parameters=int(parameters),
+            steps=int(steps),
+            seconds=seconds,
+            startup_seconds=startup,
+            delivered=Scores.from_json(stored["delivered"], episodes),
+            last=Scores.from_json(stored["last"], episodes),
+            curve=curve,
+            notes=list(map(str, stored["notes"])),
+            versions={name: str(version) for name, version in stored["versions"].items()},
+        )
+
+
+def _finite(stored: Any) -> Array:
+    return np.asarray_chkfinite(stored, float)
+
+
+class _Accepted(BaseException):
+    """Ends a run that `train` has accepted, before its first step."""
+
 
 def check(task: Task, entry: Entry, job: Job) -> str | None:
-    """Why `train` would refuse this job, if it would. Any other fault is left for the runs to show."""
+    """Why `train` would refuse this job, if it would."""
 
     def stop(*_: object) -> NoReturn:
-        raise StopIteration
+        raise _Accepted
 
-    with contextlib.suppress(Exception, SystemExit):
-        try:
-            train(task, entry.method, entry.policy, job.steps, workers=1, on_start=stop)
-        except SteepestError as error:
-            return str(error)
+    try:
+        train(task, entry.method, entry.policy, job.steps, workers=1, on_start=stop)
+    except SteepestError as error:
+        return str(error)
+    except (_Accepted, Exception, SystemExit):  # Any other fault is left for the runs to show.
+        pass
     return None
 
 
@@ -112,8 +149,7 @@ def run(task: Task, entry: Entry, job: Job) -> tuple[Outcome, Policy | None]:
 
 def _run(task: Task, entry: Entry, job: Job) -> tuple[Outcome, Policy]:
     if job.out and (job.out / RECORD).exists():
-        controller = entry.policy if isinstance(entry.policy, Controller) else None
-        trained = resume(job.out, task, workers=job.threads, method=entry.method, controller=controller)
+        trained = resume(job.out, task, workers=job.threads, method=entry.method, controller=_controller(entry))
     else:
         recipe = (task, entry.method, entry.policy, job.steps, None, job.key.seed)
         trained = train(*recipe, workers=job.threads, out=job.out, validate_every=job.validate_every)
@@ -137,6 +173,14 @@ def _run(task: Task, entry: Entry, job: Job) -> tuple[Outcome, Policy]:
         versions=versions(),
     )
     return outcome, best
+
+
+def _controller(entry: Entry) -> Controller | None:
+    """The law that an entry starts from, whether or not it has been tuned before."""
+    given = entry.policy
+    if isinstance(given, Policy) and isinstance(given.actor, ControllerActor):
+        return given.actor.controller
+    return given if isinstance(given, Controller) else None
 
 
 def startup_so_far(history: list[Row]) -> list[float]:

@@ -3,19 +3,19 @@
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from steepest import trees
+from steepest import storage
 from steepest.comparison import scoring, statistics, verdict
 from steepest.comparison.jobs import Key, Outcome
 from steepest.comparison.scoring import Board
 from steepest.comparison.terms import Terms
 from steepest.comparison.verdict import Contest, Simplest
+from steepest.reports.findings import listed
 from steepest.trees import Array
 
 Row: TypeAlias = dict[str, Any]
@@ -59,7 +59,7 @@ class Comparison:
             lines.append("No run reached the target, so none wins by samples or by time.")
         lines += [self.simplest.text] if self.simplest else []
         if failed:
-            entries = verdict.listed(list(dict.fromkeys(key.entry for key in failed)))
+            entries = listed(list(dict.fromkeys(key.entry for key in failed)))
             lines.append(f"{len(failed)} of {len(self.outcomes)} runs failed ({entries}), and count as the worst.")
         if any((board.failure_rates > 0).any() for board in self.boards.values()):
             lines.append("Some policies fail in some episodes, which rank below all others whatever their return.")
@@ -155,10 +155,7 @@ class Comparison:
             **{name: getattr(self, name) for name in ("standings", "pooled", "pairs", "runs")},
             "out": self.out and str(self.out),
         }
-        strict: dict[str, Any] = trees.map_leaves(
-            lambda _, x: None if isinstance(x, float) and not math.isfinite(x) else x, summary
-        )
-        return strict
+        return storage.finite_or_null(summary)
 
     def _seeds(self, task: str, entry: str) -> list[Outcome]:
         return [self.outcomes[Key(task, entry, seed)] for seed in range(self.terms.seeds)]
@@ -209,4 +206,4 @@ class Comparison:
 
 
 def _interval(name: str, scores: Array) -> Row:
-    return dict(zip((name, f"{name}_low", f"{name}_high"), statistics.iqm_interval(scores), strict=True))
+    return statistics.iqm_interval(scores).columns(name)

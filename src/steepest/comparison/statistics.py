@@ -1,10 +1,9 @@
 """Statistics over runs. Scores are `[entries, tasks, seeds]`, or `[tasks, seeds]` for one entry."""
 
-from typing import NamedTuple
-
 import numpy as np
 from scipy import special
 
+from steepest.reports.findings import Interval
 from steepest.trees import Array
 
 LEVEL = 0.05
@@ -13,12 +12,6 @@ _RESAMPLES = 2000
 _PERMUTATIONS = 999
 _BLOCK = 2**21  # Numbers held at once while resampling.
 _LEAST_SPREAD = 1e-3  # Of scores. Runs that agree more closely would make a difference of no consequence certain.
-
-
-class Interval(NamedTuple):
-    value: float
-    low: float
-    high: float
 
 
 def iqm(values: Array) -> Array:

@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from steepest.comparison.jobs import Key
-from steepest.errors import SteepestError
+from steepest.errors import SteepestError, finite_number, whole_number
 from steepest.tasks.base import Task
+from steepest.tasks.stored import checked_identity
 from steepest.training.recipe import check_same_task
+
+MAX_SEEDS, MAX_EPISODES = 1000, 100_000
 
 
 @dataclasses.dataclass
@@ -44,8 +47,9 @@ def fresh_arena(task: Task, steps: int | None, episodes: int | None) -> Arena:
 
 def stored_terms(stored: Mapping[str, Any], has_begun: Callable[[Key], bool]) -> Terms | None:
     """The terms that runs on disk depend on. What was asked for but never begun binds nobody."""
-    arenas = {label: Arena(**fields) for label, fields in stored["tasks"].items()}
-    begun = [key for key in Terms(arenas, stored["entries"], stored["seeds"], None).runs() if has_begun(key)]
+    arenas = {label: _stored_arena(**fields) for label, fields in stored["tasks"].items()}
+    count = whole_number("The stored number of seeds", stored["seeds"], most=MAX_SEEDS)
+    begun = [key for key in Terms(arenas, stored["entries"], count, None).runs() if has_begun(key)]
     if not begun:
         return None
     tasks, entries, seeds = map(set, zip(*begun, strict=True))
@@ -53,7 +57,17 @@ def stored_terms(stored: Mapping[str, Any], has_begun: Callable[[Key], bool]) ->
         {label: arena for label, arena in arenas.items() if label in tasks},
         {label: entry for label, entry in stored["entries"].items() if label in entries},
         max(seeds) + 1,
-        stored["target"],
+        None if stored["target"] is None else finite_number("The stored target", stored["target"]),
+    )
+
+
+def _stored_arena(identity: Any, steps: Any, episodes: Any, validate_every: Any, untrained: Any) -> Arena:
+    return Arena(
+        checked_identity(identity),
+        whole_number("The stored number of steps", steps),
+        whole_number("The stored number of episodes", episodes, least=2, most=MAX_EPISODES),
+        whole_number("The stored interval between validations", validate_every),
+        None if untrained is None else finite_number("The stored untrained return", untrained),
     )
 
 

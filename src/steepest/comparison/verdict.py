@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from steepest.comparison import statistics
+from steepest.reports.findings import listed
 from steepest.trees import Array
 
 _SIMPLEST_FIRST = ("uniform", "ars", "fd", "es", "ga", "cma", "nominal", "reinforce", "npg", "trpo", "ppo")
@@ -87,7 +88,3 @@ def simplest(labels: Sequence[str], scores: Array, index: int, margin: float, p:
     return Simplest(
         label, None, f"These seeds cannot tell whether the simplest entry, {label}, is within {within}: {doubt}."
     )
-
-
-def listed(names: Sequence[str], last: str = "and") -> str:
-    return f"{', '.join(names[:-1])} {last} {names[-1]}" if len(names) > 1 else "".join(names)

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 
 from steepest import seeds
-from steepest.errors import SteepestError, whole_number
+from steepest.errors import SteepestError, checked_seed, whole_number
 from steepest.evaluation.playing import Player
 from steepest.evaluation.results import Evaluation, Sweep
 from steepest.evaluation.trajectory import Recording, Replays, Trajectory
@@ -43,7 +43,7 @@ def evaluate(
         measures: {name: function from a `Trajectory` to one number}, such as overshoot.
         record: Keep every trajectory. Otherwise one is played again when it is asked for.
     """
-    rng = seeds.generator(whole_number("seed", seed, least=0, most=2**64), seeds.Purpose.EVALUATE)
+    rng = seeds.generator(checked_seed(seed), seeds.Purpose.EVALUATE)
     scenarios = seeds.draw(rng, whole_number("episodes", episodes, most=MAX_EPISODES))
     if measures is not None and not (isinstance(measures, Mapping) and all(map(callable, measures.values()))):
         raise SteepestError("measures must be a dict from names to functions of a trajectory.")

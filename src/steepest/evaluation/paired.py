@@ -21,8 +21,8 @@ class Outcomes(Protocol):
     def failed(self) -> Array: ...
 
 
-class Interval(NamedTuple):
-    """A mean, and Student's 95% interval for it."""
+class Difference(NamedTuple):
+    """A mean difference, and Student's 95% interval for it."""
 
     mean: float
     low: float
@@ -32,15 +32,15 @@ class Interval(NamedTuple):
         return f"{self.mean:+.4g} (95% interval {self.low:+.4g} to {self.high:+.4g})"
 
 
-def interval(values: Array) -> Interval:
+def interval(values: Array) -> Difference:
     from scipy.special import stdtrit
 
     count = len(values)
     mean = float(np.mean(values)) if count else math.nan
     if count < 2:
-        return Interval(mean, -math.inf, math.inf)
+        return Difference(mean, -math.inf, math.inf)
     margin = float(stdtrit(count - 1, (1 + CONFIDENCE) / 2) * np.std(values, ddof=1) / math.sqrt(count))
-    return Interval(mean, mean - margin, mean + margin)
+    return Difference(mean, mean - margin, mean + margin)
 
 
 def surviving_differences(ours: Outcomes, theirs: Outcomes) -> Array:

@@ -15,7 +15,6 @@ from steepest.policy.network import Actor, Weights
 from steepest.policy.policy import Policy
 from steepest.rollouts import MAX_WORKERS, Rollouts, open_rollouts
 from steepest.rollouts.host import HostRollouts
-from steepest.rollouts.pieces import join_episodes
 from steepest.tasks.base import Task
 from steepest.tasks.environment import EnvironmentTask
 from steepest.tasks.plant import Plant
@@ -75,8 +74,3 @@ class Player:
         if isinstance(self.actor, CallableActor) and isinstance(self.task.fastest(False), EnvironmentTask):
             workers = 1  # In a worker, the user's function would lose its side effects and repeat its random draws.
         return open_rollouts(self.task, self.actor, workers, episodes * min(self.task.horizon, 1000), allow_jax=False)
-
-
-def play(policy: Any, task: Task, scenarios: Array, workers: int | None, record: bool = False) -> Episodes:
-    """One episode for each seed in `scenarios`."""
-    return join_episodes([episodes for _, episodes in Player(policy, task, workers).groups(scenarios, record)])

@@ -11,8 +11,8 @@ import numpy as np
 from steepest import storage, trees
 from steepest.errors import SteepestError, import_extra, whole_number
 from steepest.evaluation.trajectory import Trajectory, has_states
+from steepest.policy.spaces import element_names
 from steepest.tasks.base import Task
-from steepest.tasks.names import element_names
 from steepest.trees import Array
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from steepest.evaluation import paired
-from steepest.evaluation.paired import Interval, Verdict
+from steepest.evaluation.paired import Difference, Verdict
 from steepest.evaluation.trajectory import Trajectory
 from steepest.tasks.base import Task
 from steepest.trees import Array
@@ -63,7 +63,7 @@ class Evaluation:
         return int(np.lexsort((self.returns, np.where(self.failed, self.lengths, np.inf)))[0])
 
     @property
-    def difference(self) -> Interval | None:
+    def difference(self) -> Difference | None:
         """The mean of (return - the baseline's return) over all scenarios. `verdict` also weighs failures."""
         return None if self.baseline is None else paired.interval(self.returns - self.baseline.returns)
 

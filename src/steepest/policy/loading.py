@@ -7,10 +7,10 @@ import numpy as np
 
 from steepest import storage
 from steepest.errors import SteepestError
+from steepest.policy import shapes
 from steepest.policy.controller import Controller, ControllerActor, Law, memory_from_json
 from steepest.policy.network import Network, Weights
 from steepest.policy.policy import FILE_NAME, Policy
-from steepest.policy.shapes import MLP, Linear
 from steepest.policy.spaces import Actions, Observations, Space
 
 
@@ -45,7 +45,7 @@ class NeedsController(SteepestError):
 
 
 def _network(stored: dict[str, Any], observations: Observations, actions: Actions) -> Network:
-    shape = MLP(stored["hidden"], stored["history"]) if stored["hidden"] else Linear(stored["history"])
+    shape = shapes.from_json(stored)
     scale = None if stored["action_scale"] is None else tuple(map(float, stored["action_scale"]))
     if len(actions.low) != actions.continuous or (scale and len(scale) != actions.continuous):
         raise ValueError("its actions' bounds and scale do not fit their space")
@@ -53,15 +53,15 @@ def _network(stored: dict[str, Any], observations: Observations, actions: Action
 
 
 def _controller(path: Path, stored: dict[str, Any], given: Controller | Law | None) -> Controller:
-    shapes = {name: tuple(shape) for name, shape in stored["shapes"]}
+    sizes = {name: tuple(shape) for name, shape in stored["shapes"]}
     if given is None:
         raise NeedsController(
-            f"{path} holds the parameters of a Controller ({', '.join(shapes)}) but, as it holds no code, "
+            f"{path} holds the parameters of a Controller ({', '.join(sizes)}) but, as it holds no code, "
             "not its function. Pass that as `controller=`, or on the command line as --controller file.py:name."
         )
     if not isinstance(given, Controller):
-        params = {name: np.broadcast_to(0.0, shape) for name, shape in shapes.items()}
+        params = {name: np.broadcast_to(0.0, shape) for name, shape in sizes.items()}
         return Controller(given, params, memory_from_json(stored["memory"]))
-    if list(given.shapes.items()) != list(shapes.items()):
-        raise SteepestError(f"{path} holds the parameters {shapes}, but the Controller has {given.shapes}.")
+    if list(given.shapes.items()) != list(sizes.items()):
+        raise SteepestError(f"{path} holds the parameters {sizes}, but the Controller has {given.shapes}.")
     return given

@@ -1,7 +1,8 @@
 """The kinds of network that a user can ask for."""
 
 import dataclasses
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from steepest.errors import SteepestError, whole_number
 
@@ -31,3 +32,11 @@ class MLP:
             raise SteepestError(f"hidden must list the layers' widths, such as (64, 64), not {self.hidden!r}.")
         object.__setattr__(self, "hidden", tuple(whole_number("A layer's width", n) for n in self.hidden))
         object.__setattr__(self, "history", whole_number("history", self.history, most=MAX_HISTORY))
+
+
+def to_json(shape: Linear | MLP) -> dict[str, Any]:
+    return {"hidden": list(shape.hidden), "history": shape.history}
+
+
+def from_json(stored: Mapping[str, Any]) -> Linear | MLP:
+    return MLP(stored["hidden"], stored["history"]) if stored["hidden"] else Linear(stored["history"])

@@ -25,6 +25,11 @@ class Fields(dict[str, Any]):
         return self[name]
 
 
+def element_names(name: str, count: int) -> list[str]:
+    """For the columns that one named array flattens to."""
+    return [name] if count == 1 else [f"{name}[{index}]" for index in range(count)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Space:
     """A Gymnasium space, hashable and storable. `low` and `high` are inclusive, one per element."""

@@ -43,7 +43,6 @@ class Chart:
     Attributes:
         levels: Horizontal reference lines, as (label, y).
         y_range: Fixed limits, in place of the data's; whatever lies outside is clipped.
-        equal_axes: One unit is as long on both axes, so that circles are round.
     """
 
     title: str
@@ -54,7 +53,6 @@ class Chart:
     log_y: bool = False
     levels: Sequence[tuple[str, float]] = ()
     y_range: tuple[float, float] | None = None
-    equal_axes: bool = False
     caption: str = ""
 
 
@@ -119,10 +117,6 @@ def draw(chart: Chart) -> dict[str, Any]:
     x_limits = _limits([x for x, *_ in columns])
     fixed = chart.y_range and [_scaled(chart.y_range, chart.log_y)]
     y_limits = _limits(fixed or [levels, *(y for _, *ys in columns for y in ys)])
-    if chart.equal_axes:
-        unit = max(np.ptp(x_limits) / (RIGHT - LEFT), np.ptp(y_limits) / (BOTTOM - TOP))
-        x_limits = x_limits.mean() + np.array([-0.5, 0.5]) * unit * (RIGHT - LEFT)
-        y_limits = y_limits.mean() + np.array([-0.5, 0.5]) * unit * (BOTTOM - TOP)
     x_axis = Axis(x_limits[0], x_limits[1], LEFT, RIGHT, chart.log_x)
     y_axis = Axis(y_limits[0], y_limits[1], BOTTOM, TOP, chart.log_y)
     shapes = [

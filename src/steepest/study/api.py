@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 
-from steepest.errors import SteepestError, finite_number, whole_number
+from steepest.errors import SteepestError, checked_seed, finite_number, whole_number
 from steepest.methods.learner_settings import REINFORCE
 from steepest.methods.search_settings import ES
 from steepest.policy.controller import ControllerActor
@@ -56,7 +56,7 @@ def gradients(
         callback: Called with a description of each stage as it begins.
     """
     budget = None if steps is None else whole_number("steps", steps)
-    seed, path = whole_number("seed", seed, least=0, most=2**64), None if out is None else Path(out)
+    seed, path = checked_seed(seed), None if out is None else Path(out)
     if path:
         files.claim(path)
     resolved = resolve(task, env_args)

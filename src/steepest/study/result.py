@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from steepest import storage
+from steepest.reports.findings import Interval
 from steepest.study import statistics
 from steepest.study.sampling import Estimator, Sample
-from steepest.study.statistics import Interval, Quality
+from steepest.study.statistics import Quality
 from steepest.trees import Array
 
 
@@ -121,6 +123,5 @@ class Study:
         }
 
 
-def _ends(name: str, interval: Interval | None) -> dict[str, float | None]:
-    ends = [end if math.isfinite(end) else None for end in interval or [math.nan] * 3]
-    return dict(zip((name, f"{name}_low", f"{name}_high"), ends, strict=True))
+def _ends(name: str, interval: Interval | None) -> dict[str, Any]:
+    return storage.finite_or_null((interval or Interval(math.nan, math.nan, math.nan)).columns(name))

@@ -10,19 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from steepest.reports.findings import Interval
 from steepest.study.sampling import Sample
 from steepest.trees import Array
 
 MIN_BATCHES = 4
-
-
-class Interval(NamedTuple):
-    value: float
-    low: float
-    high: float
-
-    def map(self, rising: Callable[[float], float]) -> "Interval":
-        return Interval(*(float(rising(end)) for end in self))
 
 
 class Products(NamedTuple):

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
+from steepest.reports.findings import Interval, listed
 from steepest.reports.tables import Table
 from steepest.study.result import Measured, Reference, Study
-from steepest.study.statistics import Interval
 from steepest.study.subject import MEANINGS, NOISY, PLAIN, SMOOTHED
 
 FAMILIES = {NOISY: "Noise on actions", SMOOTHED: "Noise on parameters", PLAIN: "One parameter at a time"}
@@ -139,8 +139,7 @@ def _about_family(reference: Reference, family: list[Measured]) -> Iterator[str]
 
 
 def _quoted(names: list[str], conjunction: str = "or") -> str:
-    *others, last = (f"“{name}”" for name in names)
-    return f"{', '.join(others)} {conjunction} {last}" if others else last
+    return listed([f"“{name}”" for name in names], conjunction)
 
 
 def _rounded(number: float) -> str:

@@ -6,9 +6,9 @@ import numpy as np
 
 from steepest import seeds
 from steepest.errors import SteepestError
+from steepest.policy.spaces import element_names
 from steepest.runtime import jax_scope
 from steepest.tasks.linear_matrices import MAX_DIMENSION
-from steepest.tasks.names import element_names
 from steepest.tasks.plant import Plant
 from steepest.trees import Array
 

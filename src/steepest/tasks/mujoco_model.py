@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from steepest.errors import SteepestError, import_extra, unknown
-from steepest.tasks.names import element_names
+from steepest.policy.spaces import element_names
 from steepest.trees import Array
 
 mujoco: Any = import_extra("mujoco", "MuJoCo", "mujoco")

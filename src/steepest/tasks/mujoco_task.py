@@ -13,6 +13,7 @@ from gymnasium import spaces
 
 from steepest import seeds
 from steepest.errors import SteepestError, finite_number, unknown, whole_number
+from steepest.policy.spaces import element_names
 from steepest.tasks.base import MAX_HORIZON, Simulations, Task, Termination, checked_termination
 from steepest.tasks.fingerprint import fingerprint
 from steepest.tasks.mujoco_model import (
@@ -26,7 +27,6 @@ from steepest.tasks.mujoco_model import (
 )
 from steepest.tasks.mujoco_randomisation import lookup
 from steepest.tasks.mujoco_simulations import MujocoSimulations, Push, Sim, mixing
-from steepest.tasks.names import element_names
 from steepest.trees import Array
 
 PerInput: TypeAlias = float | Sequence[float] | Mapping[str, float]

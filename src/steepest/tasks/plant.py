@@ -13,6 +13,7 @@ from gymnasium import spaces
 
 from steepest import seeds, trees
 from steepest.errors import SteepestError, finite_number, whole_number
+from steepest.policy.spaces import element_names
 from steepest.runtime import jax_scope
 from steepest.tasks import tracing
 from steepest.tasks.base import (
@@ -25,7 +26,6 @@ from steepest.tasks.base import (
 from steepest.tasks.environment import EnvironmentTask
 from steepest.tasks.fingerprint import fingerprint
 from steepest.tasks.integration import sampled_step
-from steepest.tasks.names import element_names
 from steepest.tasks.plant_simulations import PlantEnvironment, PlantSimulations, StepwiseSimulations
 from steepest.trees import Array, Namespace
 

@@ -51,6 +51,14 @@ def _from_name(name: str, args: dict[str, Any]) -> Task:
     return resolved
 
 
+def split_pair(pair: str, form: str) -> tuple[str, str]:
+    """A typed KEY=VALUE as a Python name and the value's text. `form` says what was expected, if it is not one."""
+    key, equals, text = (part.strip() for part in pair.partition("="))
+    if not (key and equals):
+        raise SteepestError(f"{form}, not {pair!r}.")
+    return key.replace("-", "_"), text
+
+
 def parse_value(text: str) -> Any:
     """A value typed on the command line: a Python literal, true, false, none, inf, or else text."""
     words = {"true": True, "false": False, "none": None, "null": None}

@@ -20,10 +20,11 @@ from steepest.reports.tables import Table
 from steepest.training.run import Row, Run
 
 RECORD, HISTORY, CHECKPOINT, START = "run.json", "history.csv", "checkpoint.safetensors", "start.safetensors"
+LOCK = ".lock"
 
 
 class FolderTaken(SteepestError):
-    """The folder belongs to another run."""
+    """The folder belongs to another run or comparison."""
 
 
 class RunFolder:
@@ -31,7 +32,6 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock = filelock.FileLock(path / ".lock", timeout=0)
 
     @classmethod
     def create(cls, path: Path, recipe: Mapping[str, Any], start: Policy | None) -> Self:
@@ -56,11 +56,7 @@ class RunFolder:
         return folder
 
     def __enter__(self) -> Self:
-        with storage.writing(self.path):
-            try:
-                self._lock.acquire()
-            except filelock.Timeout:
-                raise FolderTaken(f"Another process is using the run in {self.path}.") from None
+        self._lock = locked(self.path, "run")
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -92,6 +88,17 @@ class RunFolder:
         if start:
             start.save(self.path / START)
         self.write_record(recipe)
+
+
+def locked(path: Path, kind: str) -> filelock.BaseFileLock:
+    """The folder's lock, held. The system releases it if the process dies."""
+    lock = filelock.FileLock(path / LOCK, timeout=0)
+    with storage.writing(path):
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise FolderTaken(f"Another process is using the {kind} in {path}.") from None
+    return lock
 
 
 def refuse_taken(path: Path) -> None:

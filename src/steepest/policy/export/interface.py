@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from steepest.policy.policy import Policy
-from steepest.policy.spaces import Actions, Space, is_one_hot
+from steepest.policy.spaces import Actions, element_names, is_one_hot
 from steepest.trees import Array
 
 
@@ -15,7 +15,7 @@ def observation_names(policy: Policy) -> list[str]:
     """A name for each element of the flat observation, in which a discrete part is one-hot."""
     names = []
     for path, leaf in policy.actor.observations.space.leaves():
-        for index, name in enumerate(_element_names(path, leaf, "x")):
+        for index, name in enumerate(element_names(path or "x", leaf.elements)):
             values = range(int(leaf.low[index]), int(leaf.high[index]) + 1) if is_one_hot(leaf) else None
             names += [name] if values is None else [f"{name}={value}" for value in values]
     return _preferring(policy.about.get("observation_names"), names)
@@ -23,7 +23,8 @@ def observation_names(policy: Policy) -> list[str]:
 
 def action_names(policy: Policy) -> list[str]:
     """A name for each element of the action, in the order of its space."""
-    names = [name for path, leaf in policy.actor.actions.space.leaves() for name in _element_names(path, leaf, "u")]
+    leaves = policy.actor.actions.space.leaves()
+    names = [name for path, leaf in leaves for name in element_names(path or "u", leaf.elements)]
     return _preferring(policy.about.get("action_names"), names)
 
 
@@ -42,12 +43,6 @@ def control_period(policy: Policy) -> float | None:
     """In seconds. A file may hold anything here, so only a positive number passes."""
     dt = policy.about.get("dt")
     return float(dt) if isinstance(dt, numbers.Real) and 0 < float(dt) < math.inf else None
-
-
-def _element_names(path: str, leaf: Space, unnamed: str) -> list[str]:
-    if leaf.elements == 1:
-        return [path or unnamed]
-    return [f"{path or unnamed}[{index}]" for index in range(leaf.elements)]
 
 
 def _preferring(given: Any, default: list[str]) -> list[str]:
