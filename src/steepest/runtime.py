@@ -3,12 +3,35 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
+
+from steepest.errors import whole_number
+
+MAX_WORKERS = 1024
+
+# Without these, XLA picks kernels by timing them and adds in any order, so a seed's last bits would vary.
+_REPEATABLE_ON_GPU = {"xla_gpu_autotune_level": 0, "xla_gpu_deterministic_ops": True}
+
+_first_job_decides = False
 
 
 def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cores_for(workers: int | None) -> int:
+    return available_cores() if workers is None else whole_number("workers", workers, most=MAX_WORKERS)
+
+
+def one_blas_thread() -> contextlib.AbstractContextManager[Any]:
+    """BLAS threads would only fight the simulator's for the cores, and change last bits with their number."""
+    import threadpoolctl
+
+    limit: contextlib.AbstractContextManager[Any] = threadpoolctl.threadpool_limits(1, "blas")
+    return limit
 
 
 def use_one_xla_thread() -> None:
@@ -20,22 +43,80 @@ def use_one_xla_thread() -> None:
     os.environ.setdefault("PJRT_NPROC", "1")
 
 
-@contextlib.contextmanager
-def jax_scope() -> Iterator[None]:
-    """Allow float64 for plant states and statistics, in this thread only. Networks stay float32."""
-    use_one_xla_thread()
-    import jax
+def let_first_job_decide() -> None:
+    """Declare that this process is Steepest's own, and that no large job will follow a small one in it."""
+    global _first_job_decides
+    _first_job_decides = True
 
-    _enable_compilation_cache()
-    with jax.enable_x64(True):
+
+def forgo_gpu(runs_users_jax: bool) -> None:
+    """Spare a small job the start of a GPU. JAX cannot undo this, so a host program's process is left alone.
+
+    So is one where the user's code has imported JAX, perhaps for a simulator on the GPU, unless `runs_users_jax`
+    says that Steepest is what runs that code.
+    """
+    jax = sys.modules.get("jax")
+    if not _first_job_decides or "JAX_PLATFORMS" in os.environ:
+        return
+    if jax is None:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    elif runs_users_jax and not any(map(jax.config.values.get, ("jax_platforms", "jax_default_device"))):
+        jax.config.update("jax_platforms", "cpu")
+
+
+def has_gpu() -> bool:
+    """Whether a large job would run on a GPU. Asking starts it."""
+    jax = _jax()
+    device = jax.config.jax_default_device or jax.default_backend()
+    return str(getattr(device, "platform", device)) == "gpu"
+
+
+@contextlib.contextmanager
+def jax_scope(large: bool = False) -> Iterator[None]:
+    """Settings for this thread only. Plant states and statistics may be float64; networks stay float32.
+
+    A `large` job runs on JAX's default device and any other on the CPU, unless the host has chosen a device.
+    """
+    jax = _jax()
+    config = jax.config
+    with contextlib.ExitStack() as settings:
+        settings.enter_context(jax.enable_x64(True))
+        if not large and config.jax_default_device is None and "cpu" in (config.jax_platforms or "cpu"):
+            settings.enter_context(jax.default_device("cpu"))
+        elif config.jax_default_matmul_precision is None:
+            # A GPU would round a product's factors to 10 bits, and train another policy than the one delivered.
+            settings.enter_context(jax.default_matmul_precision("highest"))
         yield
 
 
+def jit(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`jax.jit` for an outermost program, called in a `jax_scope`, that gives the same bits each time."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.cache
+        def program(on_gpu: bool) -> Any:
+            chosen = os.environ.get("XLA_FLAGS", "")
+            flags = {name: value for name, value in _REPEATABLE_ON_GPU.items() if on_gpu and name not in chosen}
+            return _jax().jit(function, compiler_options=flags or None, **options)
+
+        return functools.wraps(function)(lambda *arguments: program(has_gpu())(*arguments))
+
+    return decorate
+
+
 @functools.cache
-def _enable_compilation_cache() -> None:
-    """Keep compiled programs between processes, unless the host has made its own arrangements."""
+def _jax() -> Any:
+    use_one_xla_thread()
+    # JAX would take three quarters of the GPU's memory, which other runs and the host may need.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
+    _enable_compilation_cache(jax)
+    return jax
+
+
+def _enable_compilation_cache(jax: Any) -> None:
+    """Keep compiled programs between processes, unless the host has made its own arrangements."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "steepest" / "jax"
         with contextlib.suppress(OSError):  # A read-only home only costs compilation time.

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 from steepest.errors import SteepestError
-from steepest.methods.declare import Method, choice, count, number, positive, switch
+from steepest.methods.declare import choice, count, number, positive, switch
+from steepest.methods.usual import Resizable, Usual
 
 MAX_POPULATION = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class SearchMethod(Method):
+class SearchMethod(Resizable):
     sigma: float | None = positive(None, "size of a perturbation of a policy's parameters")
     episodes: int | None = count(None, "scenarios that each candidate meets")
     survival_bonus: float | None = number(None, "taken off each step's reward; by default it is estimated")
@@ -21,7 +22,7 @@ class ES(SearchMethod):
     """Evolution strategies: the score-function gradient of a Gaussian over parameters."""
 
     name = "es"
-    population: int = count(32, "candidates in a generation", high=MAX_POPULATION)
+    population: int = count(Usual(32), "candidates in a generation", high=MAX_POPULATION)
     antithetic: bool = switch(True, "sample in mirrored pairs")
     ranks: bool = switch(True, "use ranks in place of returns")
     baseline: str = choice("others", "none, the mean's own return, or the others' mean", "none", "centre", "others")
@@ -69,7 +70,7 @@ class GA(SearchMethod):
     """A genetic algorithm: truncation selection, mutation, and elites scored afresh."""
 
     name = "ga"
-    population: int = count(32, "candidates in a generation", low=2, high=MAX_POPULATION)
+    population: int = count(Usual(32), "candidates in a generation", low=2, high=MAX_POPULATION)
     parents: float = positive(0.25, "share of them that breed", high=1)
     elites: int = count(2, "the best few, carried over unchanged", low=0, high=MAX_POPULATION)
 
@@ -79,5 +80,7 @@ class Uniform(SearchMethod):
     """Sample in a box and keep the best."""
 
     name = "uniform"
-    population: int = count(32, "candidates in a generation, the best so far among them", low=2, high=MAX_POPULATION)
+    population: int = count(
+        Usual(32), "candidates in a generation, the best so far among them", low=2, high=MAX_POPULATION
+    )
     radius: float = positive(8.0, "half the box's width, in units of sigma, where there are no bounds")

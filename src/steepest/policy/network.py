@@ -25,7 +25,7 @@ _LEAST, _MOST = np.array(-INPUT_LIMIT, np.float32), np.array(INPUT_LIMIT, np.flo
 
 
 class Weights(NamedTuple):
-    params: Array  # [size], or [episodes, size] for a population.
+    params: Array  # [size], or [members, size] for a population.
     centre: Array  # The normaliser: (inputs - centre) * gain.
     gain: Array
     spread: Array  # Multiplies each output's exploration noise.
@@ -159,9 +159,12 @@ class Network:
         self, xp: Namespace, bound: Bound, inputs: Array, memory: Array, noise: Array | None
     ) -> tuple[Array, Array, Array]:
         x = self.normalise(xp, inputs, bound.centre, bound.gain)
-        # A row of a NumPy matrix product changes in its last bits with the rows beside it. One product
-        # for each row keeps results independent of how simulations are grouped.
-        if (xp is np and len(x) > 1) or bound.layers[0][0].ndim == 3:
+        if bound.layers[0][0].ndim == 3:  # A population: each member takes an equal run of the rows.
+            members = x.reshape(len(bound.layers[0][0]), -1, x.shape[1])
+            outputs = self.forward(xp, bound.layers, members).reshape(len(x), -1)
+        elif xp is np and len(x) > 1:
+            # A row of a NumPy matrix product changes in its last bits with the rows beside it. One product
+            # for each row keeps results independent of how simulations are grouped.
             outputs = self.forward(xp, bound.layers, x[:, None])[:, 0]
         else:
             outputs = self.forward(xp, bound.layers, x)

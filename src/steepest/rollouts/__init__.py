@@ -1,38 +1,53 @@
 """Three ways to run a task behind one interface, and the choice among them."""
 
 import time
+from typing import TypeGuard
 
 import numpy as np
 
-from steepest.errors import whole_number
 from steepest.policy.controller import ControllerActor
 from steepest.policy.network import Actor, Network
 from steepest.rollouts.base import Rollouts
 from steepest.rollouts.host import HostRollouts
-from steepest.runtime import available_cores
+from steepest.runtime import MAX_WORKERS, cores_for, forgo_gpu
 from steepest.tasks import copying
 from steepest.tasks.base import Task
 from steepest.tasks.environment import EnvironmentTask
 from steepest.tasks.plant import Plant
 
-__all__ = ["Rollouts", "open_rollouts"]
+__all__ = ["MAX_WORKERS", "Rollouts", "compiles", "open_rollouts"]
 
-MAX_WORKERS = 1024
 _WORTH_WORKERS_SECONDS = 1.5  # Workers take about a third of this to start.
 _PROBE_STEPS = 4
 
 
-def open_rollouts(task: Task, actor: Actor, workers: int | None, steps: int, allow_jax: bool = True) -> Rollouts:
+def open_rollouts(
+    task: Task, actor: Actor, workers: int | None, steps: int, allow_jax: bool = True, large: bool = False
+) -> Rollouts:
     """The fastest path for about `steps` steps. Without `allow_jax`, only a Plant is compiled."""
-    cores = available_cores() if workers is None else whole_number("workers", workers, most=MAX_WORKERS)
+    cores = cores_for(workers)
+    if not large:
+        forgo_gpu(runs_users_jax=isinstance(task, Plant))
     task = task.fastest(allow_jax)
-    if isinstance(task, Plant):
-        from steepest.rollouts import compiled
+    if compiles(task, actor):
+        from steepest.rollouts.compiled import CompiledRollouts
 
-        if isinstance(actor, Network) or (
-            isinstance(actor, ControllerActor) and compiled.can_trace(actor, actor.initial())
-        ):
-            return compiled.CompiledRollouts(task)
+        return CompiledRollouts(task, large)
+    rollouts = _open_on_host(task, actor, cores, workers, steps)
+    rollouts.large = large
+    return rollouts
+
+
+def compiles(task: Task, actor: Actor) -> TypeGuard[Plant]:
+    """Whether a task, in its fastest form, and an actor can make one compiled program."""
+    if not isinstance(task, Plant):
+        return False
+    from steepest.rollouts.compiled import can_trace
+
+    return isinstance(actor, Network) or (isinstance(actor, ControllerActor) and can_trace(actor, actor.initial()))
+
+
+def _open_on_host(task: Task, actor: Actor, cores: int, workers: int | None, steps: int) -> Rollouts:
     movable = isinstance(task, EnvironmentTask) and task.copyable and cores > 1
     if not (movable and copying.can_pickle((task, actor))):
         return HostRollouts(task, threads=cores)

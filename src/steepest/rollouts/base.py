@@ -19,6 +19,8 @@ class Rollouts(abc.ABC):
     path: str
     task: Task
     overhead_steps = 0  # Spent on neither training nor scoring: timing the simulator, replaying episodes.
+    large = False  # Whether this job's programs belong on a GPU, where there is one.
+    groups_episodes = False  # Whether, for a network, `play` takes a row of parameters for each group of episodes.
 
     @abc.abstractmethod
     def start(self, actor: Actor, seeds: Array, ages: Array) -> None:
@@ -47,7 +49,8 @@ class Rollouts(abc.ABC):
         """One whole episode for each seed, of at most `limit` steps, leaving the open slots untouched.
 
         `weights.params` may have a row for each episode, which scores a population. `record` keeps the
-        trajectories and `measure` the inputs' moments. Different purposes share no simulator.
+        trajectories and `measure` the inputs' moments. Different purposes share no simulator. With
+        `groups_episodes`, a row may serve several consecutive episodes, whose moments then come pooled.
         """
 
     @abc.abstractmethod

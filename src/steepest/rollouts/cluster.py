@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 
 import cloudpickle
 import numpy as np
-import threadpoolctl
 
 from steepest.batch import Episodes
 from steepest.errors import SteepestError, import_extra
@@ -16,6 +15,7 @@ from steepest.policy.network import Actor, Weights
 from steepest.rollouts import open_rollouts
 from steepest.rollouts.base import Rollouts
 from steepest.rollouts.pieces import join_episodes, select
+from steepest.runtime import one_blas_thread
 from steepest.tasks import copying
 from steepest.tasks.base import Task
 from steepest.tasks.plant import Plant
@@ -125,7 +125,7 @@ def _local_rollouts(packed: bytes) -> tuple[Rollouts, Actor]:
 
 
 def _play(packed: bytes, call: bytes) -> Episodes:
-    with ONE_AT_A_TIME, threadpoolctl.threadpool_limits(1, "blas"):
+    with ONE_AT_A_TIME, one_blas_thread():
         arguments, options = cloudpickle.loads(call)
         rollouts, actor = _local_rollouts(packed)
         return rollouts.play(actor, *arguments, **options)

@@ -10,11 +10,12 @@ import numpy as np
 
 from steepest import trees
 from steepest.batch import Batch, Episodes
+from steepest.policy import normaliser
 from steepest.policy.network import Actor, Weights
 from steepest.rollouts.base import Rollouts
 from steepest.rollouts.faults import describe_fault, first_fault, is_finite
 from steepest.rollouts.pieces import episode_moments, pad
-from steepest.runtime import jax_scope
+from steepest.runtime import jax_scope, jit
 from steepest.tasks.plant import Episode, Plant
 from steepest.trees import Array
 
@@ -38,18 +39,19 @@ class CompiledRollouts(Rollouts):
     path = "compiled"
     task: Plant
 
-    def __init__(self, plant: Plant) -> None:
-        self.task = plant
+    def __init__(self, plant: Plant, large: bool = False) -> None:
+        self.task, self.large, self.groups_episodes = plant, large, large
         self.slots: Slots | None = None
 
     def start(self, actor: Actor, seeds: Array, ages: Array) -> None:
-        with jax_scope():
+        with jax_scope(self.large):
             self.slots = _begin(self.task, actor, seeds)._replace(age=jax.device_put(ages))
 
     def collect(self, actor: Actor, weights: Weights, noise: Array, seeds: Array) -> tuple[Batch, list[str]]:
-        with jax_scope():
-            self.slots, batch, faults = collect(self.task, actor, self.slots, weights, noise, seeds)
-        return jax.device_get(batch), self.describe(jax.device_get(faults))
+        with jax_scope(self.large):
+            self.slots, batch, faults = _collect(self.task, actor, self.slots, weights, noise, seeds)
+        batch = jax.device_get(batch)
+        return batch, self.describe(faults, batch.failed)
 
     def play(
         self,
@@ -63,15 +65,17 @@ class CompiledRollouts(Rollouts):
         record: bool = False,
         measure: bool = False,
     ) -> Episodes:
-        with jax_scope():
-            result = _play(self.task, actor, record, measure, weights, seeds, limit or self.task.horizon, noise)
-        episodes, faults = jax.device_get(result)
+        with jax_scope(self.large):
+            played, faults = _play(self.task, actor, record, measure, weights, seeds, limit or self.task.horizon, noise)
+        episodes: Episodes = jax.device_get(played)
         trajectories = episodes.trajectories and pad(episodes.trajectories, episodes.lengths.max())
-        played: Episodes = episodes._replace(trajectories=trajectories, faults=tuple(self.describe(faults)))
-        return played
+        return episodes._replace(trajectories=trajectories, faults=tuple(self.describe(faults, episodes.failed)))
 
-    def describe(self, faults: Faults) -> list[str]:
-        column, seed, step = (field[faults.column >= 0] for field in faults)
+    def describe(self, faults: Faults, failed: Array) -> list[str]:
+        """Every fault is a failure, so without `failed` ones nothing need leave the device."""
+        if not failed.any() or not (faulty := np.asarray(faults.column) >= 0).any():
+            return []
+        column, seed, step = (np.asarray(field)[faulty] for field in faults)
         return list(map(functools.partial(describe_fault, self.task), seed, step, column))
 
     def snapshot(self) -> list[Mapping[str, Array]]:
@@ -93,7 +97,7 @@ def _fresh(plant: Plant, actor: Actor, seeds: Array) -> Slots:
     return Slots(episode, inputs, memory, jnp.zeros(len(seeds), int))
 
 
-_begin = jax.jit(_fresh, static_argnums=(0, 1))
+_begin = jit(static_argnums=(0, 1))(_fresh)
 
 
 def _step(plant: Plant, actor: Actor, bound: Any, slots: Slots, noise: Array | None) -> tuple[Slots, Batch, Faults]:
@@ -121,7 +125,6 @@ def _where(chosen: Array, new: trees.Tree, old: trees.Tree) -> trees.Tree:
     return picked
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
 def collect(
     plant: Plant, actor: Actor, slots: Slots, weights: Weights, noise: Array, seeds: Array
 ) -> tuple[Slots, Batch, Faults]:
@@ -136,6 +139,9 @@ def collect(
     return slots, batch, faults
 
 
+_collect = jit(static_argnums=(0, 1))(collect)
+
+
 class _Playing(NamedTuple):
     time: Array
     slots: Slots
@@ -148,7 +154,7 @@ class _Playing(NamedTuple):
     trajectories: Batch | None
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@jit(static_argnums=(0, 1, 2, 3))
 def _play(
     plant: Plant,
     actor: Actor,
@@ -190,6 +196,9 @@ def _play(
     begun = _Playing(jnp.zeros((), int), first, zero == 0, zero * 0.0, zero, zero != 0, zero - 1, sums, blank)
     end = jax.lax.while_loop(lambda now: (now.time < limit) & now.running.any(), step, begun)
     moments = episode_moments(jnp, end.lengths, end.fault >= 0, first.inputs, *end.sums) if measure else None
+    if moments and weights.params.ndim == 2 and (members := len(weights.params)) < len(seeds):
+        groups = jax.tree.map(lambda field: field.reshape(members, -1, *field.shape[1:]), moments)
+        moments = jax.vmap(functools.partial(normaliser.pool, jnp))(groups)
     cut = end.running & (limit < plant.horizon)
     episodes = Episodes(end.returns, end.lengths, end.failed, cut, moments, end.trajectories)
     return episodes, Faults(end.fault, seeds, end.lengths)

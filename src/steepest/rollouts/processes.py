@@ -20,6 +20,7 @@ from steepest.policy.network import Actor, Weights
 from steepest.rollouts.base import Rollouts
 from steepest.rollouts.host import HostRollouts
 from steepest.rollouts.pieces import join_batches, join_episodes, select
+from steepest.runtime import let_first_job_decide
 from steepest.tasks import copying
 from steepest.tasks.base import Task
 from steepest.trees import Array
@@ -116,10 +117,13 @@ def exit_codes(error: Exception) -> str:
     return str(error).partition("The exit codes of the workers are")[2].strip().partition("\n")[0]
 
 
-def worker_pool(count: int, environment: Mapping[str, str] | None = None) -> Any:
-    """Single-threaded workers that leave Ctrl-C to their parent and never outlive it."""
+def worker_pool(count: int, environment: Mapping[str, str] | None = None, *, small_jobs: bool = False) -> Any:
+    """Single-threaded workers that leave Ctrl-C to their parent and never outlive it.
+
+    With `small_jobs` they will never be given one that suits a GPU, and so need not start it.
+    """
     env = SINGLE_THREADED | dict(environment or {})
-    return loky.ProcessPoolExecutor(count, initializer=_serve, initargs=(os.getpid(),), env=env)
+    return loky.ProcessPoolExecutor(count, initializer=_serve, initargs=(os.getpid(), small_jobs), env=env)
 
 
 @contextlib.contextmanager
@@ -140,12 +144,14 @@ def _undeal(hands: Sequence[Array]) -> Array:
     return np.argsort(np.concatenate(hands))
 
 
-def _serve(parent: int) -> None:
+def _serve(parent: int, small_jobs: bool) -> None:
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
         os._exit(1)
 
+    if small_jobs:
+        let_first_job_decide()
     # loky would take growth for a leak and restart the worker, losing its environments and compiled programs.
     loky.process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import threadpoolctl
-
 from steepest import storage
 from steepest.errors import SteepestError, whole_number
 from steepest.methods.catalogue import settings_for
@@ -18,13 +16,23 @@ from steepest.policy.controller import Controller
 from steepest.policy.loading import load
 from steepest.policy.policy import Policy
 from steepest.rollouts import Rollouts, open_rollouts
+from steepest.runtime import has_gpu, one_blas_thread
+from steepest.tasks.base import Task
 from steepest.tasks.resolve import TaskLike, resolve
 from steepest.tasks.stored import checked_identity, from_record
 from steepest.training import assembly
 from steepest.training.folder import CHECKPOINT, RECORD, START, RunFolder, refuse_taken
 from steepest.training.loop import DEFAULT_STEPS, Callback, Trainer
-from steepest.training.recipe import Recipe, check_same_start, check_same_task, stored_method, stored_shape
+from steepest.training.recipe import (
+    Recipe,
+    check_same_start,
+    check_same_task,
+    stored_method,
+    stored_shape,
+    stored_sizes,
+)
 from steepest.training.run import Run
+from steepest.training.sizing import gpu_sizes
 from steepest.training.start import PolicyLike, Start, interpret
 
 Announce: TypeAlias = Callable[[str, int], object]
@@ -69,7 +77,7 @@ def train(
         refuse_taken(path)
     resolved = resolve(task, env_args)
     recipe = Recipe(resolved, settings, interpret(policy, resolved), _budget(steps), target, seed, validate_every)
-    with _trainer(recipe, workers, cluster, began) as trainer:
+    with _trainer(recipe, workers, cluster, began, fresh=True) as trainer:
         if path is None:
             return _finish(trainer, None, callback, on_start)
         start = recipe.policy if isinstance(recipe.policy, Policy) else None
@@ -105,14 +113,16 @@ def resume(
             warm = stored["policy"] == "start"
             policy = load(folder.path / START, controller) if warm else stored_shape(stored["policy"])
             numbers = [stored[name] for name in ("steps", "target", "seed", "validate_every")]
+            sizes = stored_sizes(stored, settings)
         if controller is not None and not isinstance(controller, Controller):
             raise SteepestError("To resume, give the whole Controller again: its bounds and scale matter.")
         recipe = Recipe(from_record(identity, task, env_args), settings, policy, *numbers)
+        recipe = dataclasses.replace(recipe, gpu=sizes)
         check_same_task(identity, recipe.task)
         check_same_start(start, policy)
         if steps is not None:
             recipe = dataclasses.replace(recipe, steps=_budget(steps))
-        with _trainer(recipe, workers, cluster, began) as trainer:
+        with _trainer(recipe, workers, cluster, began, fresh=False) as trainer:
             trainer.record["task"] = identity
             if (checkpoint := folder.path / CHECKPOINT).exists():
                 header, arrays = storage.read_arrays(checkpoint, "checkpoint")
@@ -125,11 +135,24 @@ def resume(
             return _finish(trainer, folder, callback, on_start)
 
 
+def suits_gpu(task: Task, method: Method, policy: PolicyLike, steps: int | None) -> bool:
+    """Whether `train` would use a GPU, where there is one. A run that it would refuse does not."""
+    try:
+        return gpu_sizes(task, method, assembly.plan(task, method, interpret(policy, task), 0)[0][1], steps) is not None
+    except SteepestError:
+        return False
+
+
 @contextlib.contextmanager
-def _trainer(recipe: Recipe, workers: int | None, cluster: Any, began: float) -> Iterator[Trainer]:
-    # BLAS threads would only fight the simulator's for the cores, and change last bits with their number.
-    with threadpoolctl.threadpool_limits(1, "blas"):
+def _trainer(recipe: Recipe, workers: int | None, cluster: Any, began: float, fresh: bool) -> Iterator[Trainer]:
+    with one_blas_thread():
         planned = assembly.plan(recipe.task, recipe.method, recipe.policy, recipe.seed)
+        if fresh and cluster is None:
+            sizes = gpu_sizes(recipe.task, recipe.method, planned[0][1], recipe.steps)
+            if sizes is not None and has_gpu():
+                recipe = dataclasses.replace(recipe, gpu=sizes)
+        if recipe.gpu:
+            planned = [(settings.replace(recipe.gpu), start) for settings, start in planned]
         with _rollouts(recipe, planned, workers, cluster) as rollouts:
             yield Trainer(recipe, rollouts, assembly.assemble(planned, rollouts, recipe.seed), began)
 
@@ -138,7 +161,9 @@ def _rollouts(recipe: Recipe, planned: list[tuple[Method, Start]], workers: int 
     actor = planned[0][1].actor
     if cluster is None:
         steps = recipe.steps or DEFAULT_STEPS
-        return open_rollouts(recipe.task, actor, workers, steps, allow_jax=assembly.compiles(recipe.method))
+        return open_rollouts(
+            recipe.task, actor, workers, steps, assembly.compiles(recipe.method), recipe.gpu is not None
+        )
     if not all(isinstance(method, SearchMethod) for method, _ in planned):
         raise SteepestError("A cluster scores the population of a parameter search. Name one, such as --method cma.")
     from steepest.rollouts.cluster import ClusterRollouts

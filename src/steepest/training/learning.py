@@ -1,6 +1,5 @@
 """Driving a learner: collect a batch, then update."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +17,7 @@ from steepest.methods.pathwise import Pathwise
 from steepest.policy.network import Network, Weights
 from steepest.rollouts import Rollouts, compiled
 from steepest.rollouts.pieces import pad
-from steepest.runtime import jax_scope
+from steepest.runtime import jax_scope, jit
 from steepest.tasks.base import Task
 from steepest.tasks.plant import Plant
 from steepest.training.driver import Candidate, Driver, EpisodeBudget, Report
@@ -66,7 +65,7 @@ class LearnerDriver(Driver):
     def __init__(self, learner: Learner[Any], start: Start, rollouts: Rollouts, seed: int) -> None:
         self._learner, self._rollouts, self._seed, self._iteration = learner, rollouts, seed, 0
         self.description = f"{learner.settings.name} ({start.actor})"
-        with jax_scope():
+        with jax_scope(rollouts.large):
             self._state = learner.initial(seeds.generator(seed, seeds.Purpose.START, 1), start.weights)
         self._info: Info = {}
         self._fetch()
@@ -93,7 +92,7 @@ class LearnerDriver(Driver):
     def _learn(self, batch: Batch, rng: np.random.Generator, progress: float) -> dict[str, Any]:
         """An off-policy learner is left running, so that it works while the next batch is collected."""
         earlier = self._fetch() if self._learner.off_policy else None
-        with jax_scope():
+        with jax_scope(self._rollouts.large):
             self._state, self._info = _update(self._learner, self._state, batch, seeds.draw(rng), np.float64(progress))
         return earlier or self._fetch()
 
@@ -136,13 +135,13 @@ class BatchDriver(LearnerDriver):
             seeds.draw(rng, self._steps, self._slots),
         )
         if isinstance(rollouts, compiled.CompiledRollouts):
-            with jax_scope():
+            with jax_scope(rollouts.large):
                 draws = (noise, episode_seeds, seeds.draw(rng), np.float64(progress))
-                self._state, rollouts.slots, self._info, seen = _collect_and_update(
+                self._state, rollouts.slots, self._info, outcomes, found = _collect_and_update(
                     learner, rollouts.task, self._state, rollouts.slots, *draws
                 )
-            batch, found = jax.device_get(seen)
-            info, faults = self._fetch(), rollouts.describe(found)
+            batch = jax.device_get(outcomes)
+            info, faults = self._fetch(), rollouts.describe(found, batch.failed)
         else:
             batch, faults = rollouts.collect(learner.network, self._acting, noise, episode_seeds)
             info = self._learn(batch, rng, progress)
@@ -178,8 +177,11 @@ class BatchDriver(LearnerDriver):
         super().restore(saved)
         self._tally, slots = Tally(**trees.branch(saved, "tally")), trees.branch(saved, "slots")
         if slots:
-            by_slot: list[Mapping[str, Array]] = [trees.branch(slots, str(slot)) for slot in range(self._slots)]
-            self._started = self._rollouts.restore(self._learner.network, by_slot)
+            by_slot: dict[str, dict[str, Array]] = {str(slot): {} for slot in range(self._slots)}
+            for path, leaf in slots.items():  # In one pass, since there may be thousands of slots.
+                slot, _, name = path.partition(".")
+                by_slot[slot][name] = leaf
+            self._started = self._rollouts.restore(self._learner.network, list(by_slot.values()))
         return self._started or not slots
 
 
@@ -224,12 +226,12 @@ class EpisodeDriver(LearnerDriver):
         return super().restore(saved)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+@jit(static_argnums=0, donate_argnums=1)
 def _update(learner: Learner[Any], state: Any, batch: Batch, seed: Array, progress: Array) -> tuple[Any, Info]:
     return learner.update(state, batch, seed, progress)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+@jit(static_argnums=(0, 1), donate_argnums=2)
 def _collect_and_update(
     learner: Learner[Any],
     plant: Plant,
@@ -239,7 +241,8 @@ def _collect_and_update(
     episode_seeds: Array,
     seed: Array,
     progress: Array,
-) -> tuple[Any, compiled.Slots, Info, tuple[Batch, compiled.Faults]]:
+) -> tuple[Any, compiled.Slots, Info, Batch, compiled.Faults]:
     slots, batch, faults = compiled.collect(plant, learner.network, slots, learner.acting(state), noise, episode_seeds)
     state, info = learner.update(state, batch, seed, progress)
-    return state, slots, info, (batch._replace(observation=None, action=None, next_observation=None), faults)
+    outcomes = batch._replace(observation=None, action=None, next_observation=None, age=None, valid=None)
+    return state, slots, info, outcomes, faults

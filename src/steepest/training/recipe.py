@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from steepest.errors import SteepestError, finite_number, whole_number
+from steepest.errors import SteepestError, checked_seed, finite_number, whole_number
 from steepest.methods.catalogue import settings_for
 from steepest.methods.declare import PYTHON_OBJECT, Method
+from steepest.policy import shapes
 from steepest.policy.controller import ControllerActor
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import MLP, Linear
@@ -23,9 +24,10 @@ class Recipe:
     target: float | None
     seed: int
     validate_every: int | None
+    gpu: Mapping[str, int] | None = None  # For a run that began on a GPU, the settings that were sized for it.
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "seed", whole_number("seed", self.seed, least=0, most=2**64))
+        object.__setattr__(self, "seed", checked_seed(self.seed))
         for name, least in (("steps", 1), ("validate_every", 0)):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, whole_number(name, value, least))
@@ -35,7 +37,7 @@ class Recipe:
     def to_json(self) -> dict[str, Any]:
         policy: Any = self.policy
         if isinstance(policy, Linear | MLP):
-            policy = {"hidden": list(policy.hidden), "history": policy.history}
+            policy = shapes.to_json(policy)
         return {
             "task": self.task.identity(),
             "method": self.method.name,
@@ -46,7 +48,7 @@ class Recipe:
             "target": self.target,
             "seed": self.seed,
             "validate_every": self.validate_every,
-        }
+        } | ({} if self.gpu is None else {"gpu": dict(self.gpu)})
 
 
 def stored_method(stored: Mapping[str, Any], given: Method | None) -> Method:
@@ -62,10 +64,14 @@ def stored_method(stored: Mapping[str, Any], given: Method | None) -> Method:
     return settings_for(stored["method"], stored["settings"])
 
 
-def stored_shape(stored: Mapping[str, Any] | None) -> Linear | MLP | None:
-    if stored is None:
+def stored_sizes(stored: Mapping[str, Any], method: Method) -> Mapping[str, int] | None:
+    if stored.get("gpu") is None:
         return None
-    return MLP(stored["hidden"], stored["history"]) if stored["hidden"] else Linear(stored["history"])
+    return {name: whole_number(f"{method.name}'s {name}", size) for name, size in stored["gpu"].items()}
+
+
+def stored_shape(stored: Mapping[str, Any] | None) -> Linear | MLP | None:
+    return None if stored is None else shapes.from_json(stored)
 
 
 def check_same_start(stored: str | None, policy: Linear | MLP | Policy | None) -> None:

@@ -14,7 +14,7 @@ from steepest.methods.searches.base import MAX_GENERATION_NUMBERS
 from steepest.methods.searches.noise import next_rounds
 from steepest.policy import normaliser
 from steepest.policy.controller import ControllerActor
-from steepest.policy.network import Weights
+from steepest.policy.network import Network, Weights
 from steepest.rollouts import Rollouts
 from steepest.tasks.base import Task
 from steepest.training.driver import Candidate, Driver, EpisodeBudget, Report
@@ -45,7 +45,10 @@ class SearchDriver(Driver):
         self._search = searches.create(settings, start.weights.params.astype(float), sigma, low, high, seed)
         self._scenarios = settings.episodes or default_scenarios(rollouts.task, start)
         self._budget = EpisodeBudget(rollouts.task, self._search.population * self._scenarios)
-        if self._budget.episodes * self._search.size > MAX_GENERATION_NUMBERS:
+        # Sharing a row makes a candidate's scenarios one matrix product.
+        self._copies = 1 if rollouts.groups_episodes and isinstance(actor, Network) else self._scenarios
+        held = self._search.population * self._copies * self._search.size
+        if max(held, self._budget.episodes * min(width(actor), self._search.size)) > MAX_GENERATION_NUMBERS:
             raise SteepestError(
                 f"{settings.name} would play {self._budget.episodes:,} episodes at once, each with "
                 f"{self._search.size:,} parameters; the limit is {MAX_GENERATION_NUMBERS:,} numbers. "
@@ -100,7 +103,7 @@ class SearchDriver(Driver):
         """Every candidate meets the same scenarios. More come as further rounds, so no shape ever changes."""
         rng = seeds.generator(self._seed, seeds.Purpose.SEARCH, self._search.generation, 1)
         weights = self._weights(points)
-        weights = weights._replace(params=np.repeat(weights.params, self._scenarios, axis=0))
+        weights = weights._replace(params=np.repeat(weights.params, self._copies, axis=0))
         rounds: list[Episodes] = []
         while len(rounds) < round(self._rounds) and self.fits(remaining):
             played = self._rollouts.play(
@@ -126,7 +129,7 @@ class SearchDriver(Driver):
         if inputs := episodes.inputs:
             if not isinstance(self._settings, ARS):
                 fitness = self._by_candidate(episodes.fitness()).mean(axis=1)
-                inputs = inputs._replace(count=inputs.count * np.repeat(fitness >= np.median(fitness), self._scenarios))
+                inputs = inputs._replace(count=inputs.count * np.repeat(fitness >= np.median(fitness), self._copies))
             self._moments = normaliser.merge(np, self._moments, normaliser.pool(np, inputs))
 
     def _by_candidate(self, outcomes: Array) -> Array:
@@ -153,6 +156,13 @@ class SearchDriver(Driver):
         if self._adapts:
             return weights._replace(centre=self._moments.mean, gain=normaliser.gain(np, self._moments))
         return weights
+
+
+def width(actor: Network | ControllerActor) -> int:
+    """About the most numbers that a step holds at once for each episode."""
+    if isinstance(actor, ControllerActor):
+        return max(actor.observations.size, actor.controller.start.size)
+    return max(map(max, actor.shapes))
 
 
 def default_sigma(settings: SearchMethod, start: Start) -> float:

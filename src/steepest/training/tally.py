@@ -28,17 +28,20 @@ class Tally(NamedTuple):
 
     def add(self, batch: Batch) -> tuple["Tally", Array]:
         """The tally after a batch, and the returns of the whole episodes that ended in it."""
-        running, shortened, returns = self.running.copy(), self.shortened.copy(), []
-        begun = np.zeros(len(running), int)
-        totals = np.vstack([np.zeros(len(running)), np.cumsum(batch.reward, axis=0)])
-        for t, slot in np.argwhere(batch.terminated | batch.truncated).tolist():
-            if batch.terminated[t, slot] or not shortened[slot]:
-                returns.append(running[slot] + totals[t + 1, slot] - totals[begun[slot], slot])
-            running[slot], shortened[slot], begun[slot] = 0.0, False, t + 1
-        running += totals[-1] - totals[begun, np.arange(len(running))]
+        running, shortened, returns = self.running.copy(), self.shortened.copy(), [np.zeros(0)]
+        total, begun = np.zeros((2, len(running)))  # The batch's rewards so far, and before each slot's episode.
+        for reward, terminated, ends in zip(
+            batch.reward, batch.terminated, batch.terminated | batch.truncated, strict=True
+        ):
+            total += reward
+            if len(slots := ends.nonzero()[0]):
+                whole = slots[terminated[slots] | ~shortened[slots]]
+                returns.append(running[whole] + total[whole] - begun[whole])
+                running[slots], shortened[slots], begun[slots] = 0.0, False, total[slots]
+        running += total - begun
         sums = np.array([batch.reward.size, batch.reward.sum(), batch.terminated.sum()])
         recent = self.recent * np.exp(-batch.reward.size / _RECENT_STEPS) + sums
-        return Tally(running, shortened, recent), np.array(returns)
+        return Tally(running, shortened, recent), np.concatenate(returns)
 
     def outlook(self, horizon: int, ending_is_failure: bool) -> tuple[float, float]:
         """The return that recent rewards and terminations imply, and the best case of no terminations.
