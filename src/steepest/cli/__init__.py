@@ -7,7 +7,7 @@ import typer
 
 from steepest.cli import compare, evaluate, export, gradients, listing, train
 from steepest.errors import SteepestError
-from steepest.runtime import use_one_xla_thread
+from steepest.runtime import let_first_job_decide, use_one_xla_thread
 
 app = typer.Typer(
     help="Turn a simulator into a controller by policy search.",
@@ -27,6 +27,8 @@ app.command("list")(listing.list_all)
 
 def main() -> None:
     use_one_xla_thread()  # Before a user's file can start JAX.
+    if sys.argv[1:2] != ["compare"]:  # Only a comparison may follow a small job with a large one.
+        let_first_job_decide()
     # Collecting garbage while JAX is imported, and again at exit, is a tenth of a short run.
     gc.set_threshold(100_000)
     try:

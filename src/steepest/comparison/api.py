@@ -15,12 +15,12 @@ from steepest.comparison.result import Comparison
 from steepest.comparison.terms import MAX_EPISODES, MAX_SEEDS, Arena, Terms, fresh_arena, refuse_mismatch, stored_terms
 from steepest.comparison.workers import Died, Workers, open_workers
 from steepest.errors import SteepestError, finite_number, whole_number
-from steepest.rollouts import MAX_WORKERS
-from steepest.runtime import available_cores
+from steepest.runtime import cores_for
 from steepest.storage import damage_named
 from steepest.tasks.base import Task
 from steepest.tasks.linear import LinearSystem
 from steepest.tasks.resolve import resolve
+from steepest.training.api import suits_gpu
 
 Progress: TypeAlias = Callable[[Key, Outcome, int, int], object]
 
@@ -67,7 +67,7 @@ def compare(
         "target": None if target is None else finite_number("target", target),
     }
     seeds, margin = whole_number("seeds", seeds, most=MAX_SEEDS), finite_number("margin", margin, positive=True)
-    cores = available_cores() if workers is None else whole_number("workers", workers, most=MAX_WORKERS)
+    cores = cores_for(workers)
     entries = None if methods is None else entries_for(methods)
     resolved = _resolve_all(tasks, env_args)
     with contextlib.nullcontext() if out is None else ComparisonFolder(Path(out)) as folder:
@@ -82,7 +82,11 @@ def compare(
         total = len(terms.runs())
         threads = 1 if cluster is not None else max(cores // total, 1)
         todo = [_job(key, terms, threads, folder if cluster is None else None) for key in missing]
-        with open_workers(groups, min(cores, total), cluster) as pool:
+        small = not any(
+            suits_gpu(task, entry.method, entry.policy, terms.tasks[label].steps)
+            for (label, _), (task, entry) in groups.items()
+        )
+        with open_workers(groups, min(cores, total), cluster, small) as pool:
             _survey(pool, todo, terms)
             if folder:
                 folder.write(TERMS, dataclasses.asdict(terms))

@@ -19,8 +19,6 @@ Function: TypeAlias = Callable[[Task, Entry, Job], Any]
 Group: TypeAlias = tuple[str, str]
 """The labels of a task and an entry. A group's jobs differ only in their seed."""
 
-_SHARE_THE_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-
 
 class Died(str):
     """Stands for the result of a job that ended its worker's process, and says how."""
@@ -32,14 +30,17 @@ class Workers(Protocol):
 
 
 @contextlib.contextmanager
-def open_workers(groups: Mapping[Group, tuple[Task, Entry]], count: int, cluster: Any) -> Iterator[Workers]:
+def open_workers(
+    groups: Mapping[Group, tuple[Task, Entry]], count: int, cluster: Any, small_jobs: bool
+) -> Iterator[Workers]:
+    """With `small_jobs`, none suits a GPU, and local workers do not start one."""
     can_spread = count > 1 and all(dask.is_portable(*pair) for pair in groups.values())
     if not groups or (cluster is None and not can_spread):
         yield _ThisProcess(groups)
         return
     packed = {group: dask.pack(task, entry, task.identity()) for group, (task, entry) in groups.items()}
     if cluster is None:
-        with contextlib.closing(_Processes(packed, count)) as processes:
+        with contextlib.closing(_Processes(packed, count, small_jobs)) as processes:
             yield processes
     else:
         with dask.connected(cluster) as client:
@@ -63,9 +64,9 @@ class _ThisProcess:
 class _Processes:
     """An executor for each worker, so that a crash is charged to the one job that caused it."""
 
-    def __init__(self, packed: Mapping[Group, bytes], count: int) -> None:
-        self._packed = packed
-        self._executors = [worker_pool(1, _SHARE_THE_GPU) for _ in range(count)]
+    def __init__(self, packed: Mapping[Group, bytes], count: int, small_jobs: bool) -> None:
+        self._packed, self._start = packed, functools.partial(worker_pool, 1, small_jobs=small_jobs)
+        self._executors = [self._start() for _ in range(count)]
 
     def map(self, function: Function, jobs: Sequence[Job]) -> Iterator[tuple[Job, Any]]:
         waiting, idle = list(jobs), list(range(len(self._executors)))
@@ -86,7 +87,7 @@ class _Processes:
             except TerminatedWorkerError as error:
                 result = Died(f"The run ended its worker process; exit code {exit_codes(error)}.")
                 self._executors[worker].shutdown(kill_workers=True)
-                self._executors[worker] = worker_pool(1, _SHARE_THE_GPU)
+                self._executors[worker] = self._start()
             yield job, result
 
     def close(self) -> None:

@@ -4,17 +4,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import threadpoolctl
 
 from steepest import seeds
 from steepest.batch import Episodes
-from steepest.errors import whole_number
 from steepest.policy.callables import CallableActor
 from steepest.policy.controller import ControllerActor
 from steepest.policy.network import Actor, Weights
 from steepest.policy.policy import Policy
-from steepest.rollouts import MAX_WORKERS, Rollouts, open_rollouts
+from steepest.rollouts import Rollouts, open_rollouts
 from steepest.rollouts.host import HostRollouts
+from steepest.runtime import cores_for, one_blas_thread
 from steepest.tasks.base import Task
 from steepest.tasks.environment import EnvironmentTask
 from steepest.tasks.plant import Plant
@@ -31,7 +30,7 @@ class Player:
     def __init__(self, policy: Any, task: Task, workers: int | None = None) -> None:
         self._is_compiled = isinstance(task, Plant) and task.traceable
         self.task, self.policy = task.fastest() if self._is_compiled else task, None
-        self._workers = None if workers is None else whole_number("workers", workers, most=MAX_WORKERS)
+        self._workers = None if workers is None else cores_for(workers)
         self.actor: Actor
         if callable(policy) and not isinstance(policy, Policy):
             self.actor, self.weights = (
@@ -62,7 +61,7 @@ class Player:
         with self._open(len(scenarios)) as rollouts:
             for first in range(0, len(scenarios), size):
                 group = scenarios[first : first + size]
-                with threadpoolctl.threadpool_limits(1, "blas"):  # As in training.
+                with one_blas_thread():
                     played = rollouts.play(self.actor, self.weights, group, seeds.Purpose.EVALUATE, record=record)
                 yield group, played
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import threadpoolctl
 
 from steepest.errors import SteepestError, checked_seed, finite_number, whole_number
 from steepest.methods.learner_settings import REINFORCE
@@ -15,6 +14,7 @@ from steepest.policy.network import Network
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import Linear
 from steepest.rollouts import open_rollouts
+from steepest.runtime import one_blas_thread
 from steepest.study import files, measuring, plan
 from steepest.study.result import Study
 from steepest.study.sampling import Meter
@@ -66,7 +66,7 @@ def gradients(
     weights = begun.weights._replace(spread=_spread(begun, resolved, _noise("action_std", action_std)))
     sigma = _noise("sigma", sigma) or default_sigma(ES(), begun)
     with (
-        threadpoolctl.threadpool_limits(1, "blas"),
+        one_blas_thread(),
         open_rollouts(resolved, begun.actor, workers, 6 * (budget or 40_000)) as rollouts,
         np.errstate(over="ignore", invalid="ignore"),  # What overflows is found and reported afterwards.
     ):
