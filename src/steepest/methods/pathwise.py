@@ -110,7 +110,7 @@ class Pathwise(Learner[DPG]):
         scale = _rescale(state.scale, batch, charged.reward, jnp.minimum(2 * fresh / steps, 1))
         gamma, future = self.discount(scale)
         memory = replay.add(state.memory, taken, gamma, settings.lookahead)
-        state = State(state.networks, self.follow(state.delivered, moments), moments, scale, memory)
+        state = State(state.networks, self._renormalised(state, charged, moments), moments, scale, memory)
 
         draws = seeds.normal(jnp, seeds.derive(seed, np.uint64(0)), settings.minibatch * self.network.actions.size)
         jitter = settings.smoothing * draws.reshape(settings.minibatch, -1).astype(jnp.float32)
@@ -133,6 +133,13 @@ class Pathwise(Learner[DPG]):
             "gamma": gamma,
             "critic_loss": losses.mean(),
         }
+
+    def _renormalised(self, state: State, batch: Batch, moments: Moments) -> Weights:
+        followed = self.follow(state.delivered, moments)
+        if not self.adapts:
+            return followed
+        gain = normaliser.tempered_gain(jnp, state.delivered.gain, state.moments, moments, rows(batch.observation))
+        return followed._replace(gain=gain)
 
     def _lessons(self, state: State, seed: Array, fresh: int) -> Lesson:
         """Everything that one update learns from, as `[rounds, critic steps, minibatch, ...]`."""

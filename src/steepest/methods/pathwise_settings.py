@@ -31,21 +31,22 @@ class DPG(LearnerMethod):
     explore: int = count(20_000, "steps over which it decays by a factor e", high=10**12)
     correlation: float | None = number(None, "between one step's noise and the next", high=0.999)
     smoothing: float = number(0.08, "noise on the actions whose value is judged")
-    effort: float = number(0.015, "penalty on squared outputs, in units of a typical reward")
+    effort: float | None = number(None, "penalty on squared outputs, in units of a typical reward")
     average: int = count(7000, "the delivered policy is averaged over about this many steps", high=10**12)
 
     def suited(self, inputs: int, actions: int) -> Self:
         """With each setting that was left open chosen for a policy of this size.
 
         The larger the system, the more its exploration noise adds to a sum of several rewards, and the more
-        ways the policy has to exploit an error in Q. So it looks less far ahead, and moves more gently.
+        ways the policy has to exploit an error in Q. So it looks less far ahead, and moves and acts more gently.
         """
         large = inputs > 40
         chosen = {
             "gamma": 0.99 if large else None,
             "replays": min(max(2400 // inputs, 8), 20),
             "lookahead": 2 if large else 5,
-            "step_size": 1e-3 if large else 3e-3,
+            "step_size": 5e-4 if large else 3e-3,
+            "effort": 0.15 if large else 0.015,
             "critic_step_size": 4e-3 if large else 6e-3,
             "critic_width": 128 if large else 96,
             "initial_std": 0.3 if large else 0.8,

@@ -6,6 +6,7 @@ from steepest.batch import Moments
 from steepest.trees import Array, Namespace
 
 _ROUNDING = 1e-7  # A spread this small beside the mean is float32 jitter, not signal.
+_USUAL_DEVIATION = 0.75  # Mean absolute deviation, in standard deviations. A Gaussian's is 0.8.
 
 
 def empty(size: int) -> Moments:
@@ -37,3 +38,16 @@ def gain(xp: Namespace, moments: Moments) -> Array:
     spread = xp.sqrt(moments.variance)
     varies = spread > _ROUNDING * xp.abs(moments.mean)
     return xp.where(varies, 1 / xp.where(varies, spread, 1), xp.where(moments.count > 0, 0.0, 1.0))
+
+
+def tempered_gain(xp: Namespace, earlier: Array, old: Moments, new: Moments, rows: Array) -> Array:
+    """`gain`, lowered for inputs that are mostly at rest, such as contact forces.
+
+    An input that fires on a share p of steps lies 1/√p standard deviations out when it does, and drowns the
+    rest. Scaled by its mean absolute deviation over its variance, it is near 2 however rare it is. The running
+    deviation is recovered from the `earlier` result, for `old`; `rows` are what `new` has seen since.
+    """
+    plain, share = gain(xp, new), (new.count - old.count) / xp.maximum(new.count, 1)
+    latest = xp.abs(rows - new.mean[None]).mean(0) / _USUAL_DEVIATION
+    deviation = (1 - share) * earlier * old.variance + share * latest
+    return xp.where(new.count > 0, plain * xp.minimum(deviation * plain, 1), plain)
