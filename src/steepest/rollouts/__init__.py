@@ -9,13 +9,13 @@ from steepest.policy.controller import ControllerActor
 from steepest.policy.network import Actor, Network
 from steepest.rollouts.base import Rollouts
 from steepest.rollouts.host import HostRollouts
-from steepest.runtime import MAX_WORKERS, cores_for, forgo_gpu
+from steepest.runtime import cores_for, forgo_gpu
 from steepest.tasks import copying
 from steepest.tasks.base import Task
 from steepest.tasks.environment import EnvironmentTask
 from steepest.tasks.plant import Plant
 
-__all__ = ["MAX_WORKERS", "Rollouts", "compiles", "open_rollouts"]
+__all__ = ["Rollouts", "compiles", "open_rollouts"]
 
 _WORTH_WORKERS_SECONDS = 1.5  # Workers take about a third of this to start.
 _PROBE_STEPS = 4
@@ -40,11 +40,11 @@ def open_rollouts(
 
 def compiles(task: Task, actor: Actor) -> TypeGuard[Plant]:
     """Whether a task, in its fastest form, and an actor can make one compiled program."""
-    if not isinstance(task, Plant):
-        return False
-    from steepest.rollouts.compiled import can_trace
+    if isinstance(task, Plant) and isinstance(actor, ControllerActor):
+        from steepest.rollouts.compiled import can_trace
 
-    return isinstance(actor, Network) or (isinstance(actor, ControllerActor) and can_trace(actor, actor.initial()))
+        return can_trace(actor, actor.initial())
+    return isinstance(task, Plant) and isinstance(actor, Network)
 
 
 def _open_on_host(task: Task, actor: Actor, cores: int, workers: int | None, steps: int) -> Rollouts:

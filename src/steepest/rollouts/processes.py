@@ -117,13 +117,12 @@ def exit_codes(error: Exception) -> str:
     return str(error).partition("The exit codes of the workers are")[2].strip().partition("\n")[0]
 
 
-def worker_pool(count: int, environment: Mapping[str, str] | None = None, *, small_jobs: bool = False) -> Any:
+def worker_pool(count: int, small_jobs: bool = False) -> Any:
     """Single-threaded workers that leave Ctrl-C to their parent and never outlive it.
 
     With `small_jobs` they will never be given one that suits a GPU, and so need not start it.
     """
-    env = SINGLE_THREADED | dict(environment or {})
-    return loky.ProcessPoolExecutor(count, initializer=_serve, initargs=(os.getpid(), small_jobs), env=env)
+    return loky.ProcessPoolExecutor(count, initializer=_serve, initargs=(os.getpid(), small_jobs), env=SINGLE_THREADED)
 
 
 @contextlib.contextmanager
