@@ -13,6 +13,7 @@ from steepest.rollouts.pieces import join_episodes, select
 from steepest.rollouts.stepping import Stepper
 from steepest.rollouts.whole_episodes import play_round
 from steepest.tasks.base import Simulations, Task
+from steepest.tasks.mujoco_timers import untimed
 from steepest.trees import Array
 
 _MAX_POOLS = 8
@@ -41,6 +42,7 @@ class HostRollouts(Rollouts):
         inputs, memory = Stepper(self.task, self._open_slots(count), actor, count).reset(np.arange(count), seeds)
         self._slots = _Slots(inputs, memory, seeds.copy(), ages.copy(), ages.copy())
 
+    @untimed()
     def collect(self, actor: Actor, weights: Weights, noise: Array, seeds: Array) -> tuple[Batch, list[str]]:
         if self._lent and not self.restore(actor, self._lent):
             self.start(actor, self._slots.seed, np.zeros_like(self._slots.age))
@@ -65,6 +67,7 @@ class HostRollouts(Rollouts):
         batch = Batch._make([*map(np.array, zip(*rows, strict=True)), np.ones(seeds.shape, bool)])
         return stepper.finish(batch), stepper.faults
 
+    @untimed()
     def play(
         self,
         actor: Actor,
