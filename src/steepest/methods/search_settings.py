@@ -42,9 +42,9 @@ class ARS(SearchMethod):
     """Augmented random search: mirrored directions, the best kept, the step scaled by their returns."""
 
     name = "ars"
-    directions: int | None = count(None, "mirrored pairs in a generation; 4 to 8, by size", high=MAX_POPULATION)
-    top: int | None = count(None, "how many of them to keep; by default all", high=MAX_POPULATION)
-    step_size: float = positive(1.5, "in units of sigma")
+    directions: int | None = count(None, "mirrored pairs in a generation; 4 to 16, by size", high=MAX_POPULATION)
+    top: int | None = count(None, "how many of them to keep; all, or 8 of a default 16", high=MAX_POPULATION)
+    step_size: float | None = positive(None, "in units of sigma: 1.5, or 2.5 with a default 16 directions")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -153,6 +153,9 @@ def _trainer(recipe: Recipe, workers: int | None, cluster: Any, began: float, fr
                 recipe = dataclasses.replace(recipe, gpu=sizes)
         if recipe.gpu:
             planned = [(settings.replace(recipe.gpu), start) for settings, start in planned]
+        elif len(planned) == 1:
+            ((settings, start),) = planned
+            planned = [(assembly.widened(recipe.task, settings, start, recipe.steps or DEFAULT_STEPS), start)]
         with _rollouts(recipe, planned, workers, cluster) as rollouts:
             yield Trainer(recipe, rollouts, assembly.assemble(planned, rollouts, recipe.seed), began)
 

@@ -5,15 +5,17 @@ import functools
 from steepest.methods.catalogue import Auto, Nominal
 from steepest.methods.declare import Method
 from steepest.methods.learner_settings import LearnerMethod
-from steepest.methods.search_settings import SearchMethod
+from steepest.methods.search_settings import ARS, SearchMethod
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import MLP, Linear
 from steepest.rollouts import Rollouts
 from steepest.tasks.base import Task
 from steepest.training import auto, start
 from steepest.training.driver import Driver
-from steepest.training.searching import SearchDriver
+from steepest.training.searching import SearchDriver, default_scenarios
 from steepest.training.start import Start
+
+_WIDE_PARAMETERS, _WIDE_GENERATIONS = 30, 8
 
 
 def plan(task: Task, method: Method, policy: Linear | MLP | Policy | None, seed: int) -> list[tuple[Method, Start]]:
@@ -26,6 +28,20 @@ def plan(task: Task, method: Method, policy: Linear | MLP | Policy | None, seed:
         (settings, start.warm(given) if isinstance(given, Policy) else start.fresh(given, task, seed))
         for settings, given in chosen
     ]
+
+
+def widened(task: Task, method: Method, begun: Start, steps: int) -> Method:
+    """Default `ars` with twice the directions, where the policy and the budget are large enough to use them.
+
+    A simulator's threads stay full for longer as uneven episodes end, and the better half bear a longer step.
+    """
+    if not isinstance(method, ARS) or task.fastest().cheap or begun.warm:
+        return method
+    if method.directions or method.top or method.step_size or begun.weights.params.size < _WIDE_PARAMETERS:
+        return method
+    wide = {"directions": 16, "top": 8, "step_size": 2.5}
+    cost = 2 * wide["directions"] * (method.episodes or default_scenarios(task, begun)) * task.horizon
+    return method.replace(wide) if steps >= _WIDE_GENERATIONS * cost else method
 
 
 def compiles(method: Method) -> bool:

@@ -96,7 +96,7 @@ class RandomSearch(Search[ARS]):
         if is_flat(np, values):
             return Point(self.state.mean)
         slope, _ = gaussian_gradient(z[kept] - self.state.mean, values, values.mean())
-        return Point(self.state.mean + 2 * self.settings.step_size * slope / (values.std() or 1.0))
+        return Point(self.state.mean + 2 * (self.settings.step_size or 1.5) * slope / (values.std() or 1.0))
 
 
 class Climb(NamedTuple):
