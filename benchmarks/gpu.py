@@ -17,16 +17,18 @@ from pathlib import Path
 from benchmarks.tables import each, table, verdict
 
 SEEDS = (100, 101, 102)
-GOALS = {"es": (2e10, 500e6), "trpo": (3e8, 10e6)}  # The budget, and the steps a second to reach.
-LEAST = {"es": 7e7, "trpo": 4.2e6}  # About the least budgets that go to a GPU.
+# A budget that gets the largest sizes, a return to stop at, and the steps a second to reach.
+GOALS = {"es": (1.1e11, -200, 500e6), "trpo": (3e8, None, 10e6)}
+LEAST = {"es": 2.1e8, "trpo": 4.2e6}  # About the least budgets that go to a GPU.
 SMALL = (("Pendulum-v1", "auto", 2e4), ("CartPole-v1", "trpo", 5e4), ("Hopper-v5", "trpo", 5e4))
 
 
-def train(task, method, steps, seed, cache, gpu=True):
+def train(task, method, steps, seed, cache, gpu, target):
     env = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
     env |= {"XDG_CACHE_HOME": cache} | ({} if gpu else {"JAX_PLATFORMS": "cpu"})
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--method", method, "--policy", "mlp", "--steps", int(steps), "--seed", seed, "--out", folder]
+        flags += [] if target is None else [f"--target={target}"]
         line = [sys.executable, "-m", "steepest", "train", task, "--json", *map(str, flags)]
         began = time.perf_counter()
         done = subprocess.run(line, env=env, capture_output=True, text=True)
@@ -39,23 +41,25 @@ def train(task, method, steps, seed, cache, gpu=True):
     return json.loads(done.stdout) | {"seconds": seconds, "rate": rate, "sizes": sizes}
 
 
-def runs(task, method, steps, gpu=True):
+def runs(task, method, steps, gpu=True, target=None):
     """Each figure, for each seed."""
     with tempfile.TemporaryDirectory() as cache:
-        results = [train(task, method, steps, seed, cache, gpu) for seed in SEEDS]
+        results = [train(task, method, steps, seed, cache, gpu, target) for seed in SEEDS]
     print(task, method, "gpu" if gpu else "cpu", json.dumps(results), file=sys.stderr)
     return {name: [result[name] for result in results] for name in results[0]}
 
 
 def large():
     rows = []
-    for method, (steps, goal) in GOALS.items():
-        run = runs("Pendulum-v1", method, steps)
+    for method, (steps, target, goal) in GOALS.items():
+        run = runs("Pendulum-v1", method, steps, target=target)
         sizes = ", ".join(f"{name} {size:,}" for name, size in run["sizes"][0].items())
         whole = [taken / seconds / 1e6 for taken, seconds in zip(run["steps"], run["seconds"], strict=True)]
         against = f"{goal / 1e6:.0f}, {verdict(statistics.median(run['rate']) >= goal)}"
         rates = each(rate / 1e6 for rate in run["rate"])
-        rows.append([f"`{method}`", f"{steps:.0e}", sizes, rates, against, each(whole), each(run["return"], ".0f")])
+        rows.append(
+            [f"`{method}`", each(run["steps"], ".1e"), sizes, rates, against, each(whole), each(run["return"], ".0f")]
+        )
     return table(["Method", "Steps", "Sizes", "M steps/s", "Goal", "M steps/s, whole process", "Return"], rows)
 
 

@@ -20,7 +20,7 @@ from steepest.training import api, assembly
 
 pytestmark = pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
 
-LARGE = {"es": 70_000_000, "trpo": 4_200_000}  # About the least budgets that go to a GPU.
+LARGE = {"es": 210_000_000, "trpo": 4_200_000}  # About the least budgets that go to a GPU.
 
 
 def stop_after(iterations):
@@ -59,7 +59,7 @@ def test_a_populations_returns_agree_with_the_cpus(name):
 )
 def test_an_update_agrees_with_the_cpus(task, method, monkeypatch, tmp_path):
     def first_update(**options):
-        run = steepest.train(task, method, "mlp", 1e8, callback=stop_after(1), validate_every=0, **options)
+        run = steepest.train(task, method, "mlp", 3e8, callback=stop_after(1), validate_every=0, **options)
         return run.last_policy.weights.params - assembly.plan(resolve(task), TRPO(), MLP(), 0)[0][1].weights.params
 
     gpu = first_update(out=tmp_path)

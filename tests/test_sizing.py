@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from probes import Point, assert_same_run, limited, python
 
 import steepest
-from steepest import ARS, CMA, ES, MLP, PPO, TRPO
+from steepest import CMA, ES, MLP, PPO, TRPO
 from steepest.methods.catalogue import settings_for
 from steepest.rollouts import open_rollouts
 from steepest.runtime import jax_scope
@@ -39,11 +39,11 @@ def test_small_updates_stay_on_the_cpu_whatever_the_budget(method):
     assert sizes_for(method, 10**11) is None
 
 
-@hypothesis.given(st.integers(10**8, 10**13))
+@hypothesis.given(st.integers(10**9, 10**13))
 def test_sizes_grow_with_the_budget_and_leave_enough_iterations(steps):
     search, learner = sizes_for("es", steps), sizes_for("trpo", steps)
     episodes = search["population"] * search["episodes"]
-    assert min(steps / 2, 2**18 * 200 * 300) <= episodes * 200 * 300 <= steps
+    assert min(steps / 2, 2**18 * 200 * 2000) <= episodes * 200 * 2000 <= steps
     assert min(steps / 2, 2**19 * 500) <= learner["batch"] * 500 <= steps
     assert learner["batch"] % learner["slots"] == 0
 
@@ -51,6 +51,11 @@ def test_sizes_grow_with_the_budget_and_leave_enough_iterations(steps):
 def test_a_comparison_can_ask_beforehand():
     assert [api.suits_gpu(PENDULUM, TRPO(), None, steps) for steps in (10**6, 10**8)] == [False, True]
     assert not api.suits_gpu(PENDULUM, ES(population=10**6), "mlp", 10**12)
+
+
+def test_a_larger_population_takes_longer_steps_only_where_parameters_outnumber_it():
+    assert sizes_for("es", 10**12) == {"population": 128, "step_size": 4, "episodes": 2048}
+    assert sizes_for("es", 10**12, steepest.Linear()) == {"population": 1024, "episodes": 256}
 
 
 def test_a_wide_policy_gets_fewer_rows():
@@ -62,7 +67,7 @@ def test_a_wide_policy_gets_fewer_rows():
     [
         (ES(population=32), "population"),
         (ES(episodes=4), "episodes"),
-        (ARS(top=2), "directions"),
+        (ES(step_size=1.0), "step_size"),
         (CMA(population=20), "population"),
         (TRPO(batch=100_000), "batch"),
         (TRPO(slots=512), "slots"),

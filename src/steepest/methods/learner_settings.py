@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 from steepest.errors import SteepestError
 from steepest.methods.declare import choice, count, number, positive, switch
-from steepest.methods.usual import Resizable, Usual
+from steepest.methods.usual import Resizable, UsualCount
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class OnPolicyMethod(LearnerMethod):
     schedule: str = choice("linear", "how the step shrinks over the budget", "constant", "linear", "cosine")
     critic_width: Any = count(None, "units in the value function's layers: 128, or 32 for a gain", high=4096)
     critic_epochs: Any = count(None, "its passes over each batch: 8, or 2 for a gain", high=1000)
-    critic_minibatch: int = count(Usual(256), "samples in each of its steps")
+    critic_minibatch: int = count(UsualCount(256), "samples in each of its steps")
     critic_step_size: float = positive(2e-3, "its Adam step size")
 
     # Each setting's usual default, and its default for a gain. The best gain hardly depends on the exploration
@@ -86,7 +86,7 @@ class PPO(FirstOrderMethod):
     name = "ppo"
     clip: float = positive(0.2, "how far a probability ratio may stray from 1")
     epochs: int = count(10, "passes over each batch", high=1000)
-    minibatch: int = count(Usual(128), "samples in each step")
+    minibatch: int = count(UsualCount(128), "samples in each step")
     max_gradient_norm: float = positive(0.5, "longer gradients are shortened to this")
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from steepest.errors import SteepestError
 from steepest.methods.declare import choice, count, number, positive, switch
-from steepest.methods.usual import Resizable, Usual
+from steepest.methods.usual import Resizable, UsualCount, UsualStep
 
 MAX_POPULATION = 1_000_000
 
@@ -22,12 +22,12 @@ class ES(SearchMethod):
     """Evolution strategies: the score-function gradient of a Gaussian over parameters."""
 
     name = "es"
-    population: int = count(Usual(32), "candidates in a generation", high=MAX_POPULATION)
+    population: int = count(UsualCount(32), "candidates in a generation", high=MAX_POPULATION)
     antithetic: bool = switch(True, "sample in mirrored pairs")
     ranks: bool = switch(True, "use ranks in place of returns")
     baseline: str = choice("others", "none, the mean's own return, or the others' mean", "none", "centre", "others")
     standardise: bool = switch(True, "divide by the spread of the returns or ranks")
-    step_size: float = positive(1.0, "for the mean")
+    step_size: float = positive(UsualStep(1.0), "for the mean")
     spread_step_size: float = number(0.1, "for each parameter's log spread; 0 keeps it fixed")
 
     def __post_init__(self) -> None:
@@ -70,7 +70,7 @@ class GA(SearchMethod):
     """A genetic algorithm: truncation selection, mutation, and elites scored afresh."""
 
     name = "ga"
-    population: int = count(Usual(32), "candidates in a generation", low=2, high=MAX_POPULATION)
+    population: int = count(UsualCount(32), "candidates in a generation", low=2, high=MAX_POPULATION)
     parents: float = positive(0.25, "share of them that breed", high=1)
     elites: int = count(2, "the best few, carried over unchanged", low=0, high=MAX_POPULATION)
 
@@ -81,6 +81,6 @@ class Uniform(SearchMethod):
 
     name = "uniform"
     population: int = count(
-        Usual(32), "candidates in a generation, the best so far among them", low=2, high=MAX_POPULATION
+        UsualCount(32), "candidates in a generation, the best so far among them", low=2, high=MAX_POPULATION
     )
     radius: float = positive(8.0, "half the box's width, in units of sigma, where there are no bounds")

@@ -24,7 +24,7 @@ class Recipe:
     target: float | None
     seed: int
     validate_every: int | None
-    gpu: Mapping[str, int] | None = None  # For a run that began on a GPU, the settings that were sized for it.
+    gpu: Mapping[str, float] | None = None  # For a run that began on a GPU, the settings that were sized for it.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seed", checked_seed(self.seed))
@@ -64,10 +64,11 @@ def stored_method(stored: Mapping[str, Any], given: Method | None) -> Method:
     return settings_for(stored["method"], stored["settings"])
 
 
-def stored_sizes(stored: Mapping[str, Any], method: Method) -> Mapping[str, int] | None:
+def stored_sizes(stored: Mapping[str, Any], method: Method) -> Mapping[str, float] | None:
     if stored.get("gpu") is None:
         return None
-    return {name: whole_number(f"{method.name}'s {name}", size) for name, size in stored["gpu"].items()}
+    sized = method.replace(stored["gpu"])  # Which checks them.
+    return {name: getattr(sized, name) for name in stored["gpu"]}
 
 
 def stored_shape(stored: Mapping[str, Any] | None) -> Linear | MLP | None:

@@ -1,7 +1,7 @@
 """Which runs are worth a GPU, and the batch sizes that suit one.
 
 The rule reads the task, the settings and the budget, and never the machine: one recipe gets the same shapes
-on every GPU. Batches grow only as far as leaves about as many iterations as a default run on a CPU makes.
+on every GPU. Batches grow only as far as leaves enough iterations to learn in.
 """
 
 from typing import TypeAlias
@@ -11,7 +11,7 @@ import numpy as np
 from steepest.methods import searches
 from steepest.methods.declare import Method
 from steepest.methods.learner_settings import OnPolicyMethod
-from steepest.methods.search_settings import ARS, SearchMethod
+from steepest.methods.search_settings import ES, SearchMethod
 from steepest.policy.controller import ControllerActor
 from steepest.policy.network import Network
 from steepest.rollouts import compiles
@@ -20,9 +20,10 @@ from steepest.training.loop import DEFAULT_STEPS
 from steepest.training.searching import default_scenarios, width
 from steepest.training.start import Start
 
-Sizes: TypeAlias = dict[str, int]
+Sizes: TypeAlias = dict[str, float]
 
-GENERATIONS, UPDATES = 300, 500  # The fewest that enlarged batches leave.
+# The fewest that enlarged batches leave. However well a generation is measured, it moves a search by about a sigma.
+GENERATIONS, UPDATES = 2000, 500
 
 # Work is counted in multiplications by one of the policy's weights.
 _STEP_WORK = 400  # What a compiled step costs beside its policy.
@@ -53,17 +54,19 @@ def _search_sizes(task: Task, method: SearchMethod, start: Start, steps: int | N
     work = size + _STEP_WORK
     if not size or (steps and steps * work < _RUN_WORK):
         return None
-    population = searches.create(method, np.zeros(size), 1.0, -np.inf, np.inf, 0).population
+    population = usual = searches.create(method, np.zeros(size), 1.0, -np.inf, np.inf, 0).population
     scenarios = method.episodes or default_scenarios(task, start)
     room = _power_of_two(min((steps or 0) / GENERATIONS / task.horizon, _GENERATION_NUMBERS / _width(start.actor)))
-    sizes = {}
+    sizes: Sizes = {}
     most = _power_of_two(
         min(room / (method.episodes or _LEAST_SCENARIOS), _POPULATION_NUMBERS / size, _MOST_CANDIDATES)
     )
     if most > population and method.leaves_open("population"):
         sizes["population"] = population = most
-    elif most > population and isinstance(method, ARS) and method.directions is None and method.top is None:
-        sizes["directions"], population = most // 2, most
+    # Averaging more candidates shortens a step, most of which is noise where parameters outnumber them.
+    longer = min(population / usual, (size / population) ** 0.5)
+    if longer > 1 and isinstance(method, ES) and method.leaves_open("step_size"):
+        sizes["step_size"] = round(method.step_size * longer, 2)
     if method.episodes is None and room >= _LEAST_SCENARIOS * population:
         sizes["episodes"] = scenarios = _power_of_two(room / population)
     episodes = population * scenarios
@@ -77,7 +80,7 @@ def _learner_sizes(task: Task, method: OnPolicyMethod, network: Network, steps: 
     work = _LEARNING_PASSES * network.size + _LEARNING_WORK
     if _budget(steps, batch) * work < _RUN_WORK:
         return None
-    sizes = {}
+    sizes: Sizes = {}
     # A simulator on the host is no faster for a larger batch, so there only the update moves.
     if compiles(task.fastest(), network):
         if method.batch is None and method.episodes is None:
