@@ -8,9 +8,10 @@ import pytest
 
 import steepest
 from steepest.methods.pathwise import Pathwise, Scale
+from steepest.policy import normaliser
 from steepest.tasks.policies import network_for
 from steepest.tasks.resolve import resolve
-from steepest.training import auto
+from steepest.training import assembly, auto
 from steepest.training.driver import Driver, Report
 from steepest.training.race import Entrant, Race
 
@@ -106,5 +107,36 @@ def test_dpg_learns_the_same_whatever_the_size_of_the_rewards(factor):
 def test_dpg_looks_further_where_rewards_cancel_or_episodes_end(mean, mean_square, endings, future):
     network = network_for(steepest.MLP(), resolve("Pendulum-v1"))
     learner = Pathwise(steepest.DPG(), network, 1000, False, True)
-    gamma, _ = learner.discount(Scale(*np.array([mean, mean_square, 1, endings], np.float32)))
+    gamma, _ = learner.discount(Scale(*np.array([mean, mean_square, 1, endings], np.float32)), 0)
     assert 1 / (1 - float(gamma)) == pytest.approx(future, rel=1e-3)
+
+
+@pytest.mark.parametrize(("steps", "future"), [(0, 60), (80_000, 100), (10**6, 200)])
+def test_with_many_actuators_the_view_of_endings_grows(steps, future):
+    learner = Pathwise(steepest.DPG(), network_for(steepest.MLP(), resolve("Walker2d-v5")), 1000, False, True)
+    assert learner.discount(Scale(*np.array([1, 1.2, 1, 0.01], np.float32)), steps)[1] == pytest.approx(future)
+
+
+def test_a_rare_input_is_the_same_size_however_rare_and_ordinary_ones_keep_their_gain():
+    rng, moments, gain = np.random.default_rng(0), normaliser.empty(5), np.ones(5)
+    for _ in range(200):
+        rare = rng.random((512, 2)) < [0.05, 0.002]
+        rows = np.column_stack([rare * [1e3, 1e-3], rng.normal(7, 100, 512), rng.random(512), np.full(512, 3.0)])
+        old, moments = moments, normaliser.merge(np, moments, normaliser.of_rows(np, rows, np.ones(512)))
+        gain = normaliser.tempered_gain(np, gain, old, moments, rows)
+    assert gain[:2] * [1e3, 1e-3] == pytest.approx(2 / 0.75, rel=0.1)  # Of 0 or 1: deviation 2p(1-p), variance p(1-p).
+    assert gain[2:] == pytest.approx(normaliser.gain(np, moments)[2:], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("task", "method", "steps", "directions"),
+    [
+        ("Hopper-v5", steepest.ARS(), 300_000, 16),
+        ("Hopper-v5", steepest.ARS(), 100_000, None),
+        ("Hopper-v5", steepest.ARS(step_size=1.5), 300_000, None),
+        ("Swimmer-v5", steepest.ARS(), 300_000, None),
+    ],
+)
+def test_default_ars_widens_only_with_room(task, method, steps, directions):
+    task = resolve(task)
+    assert assembly.widened(task, *assembly.plan(task, method, None, 0)[0], steps).directions == directions

@@ -53,6 +53,17 @@ def test_a_stored_comparison_keeps_its_results_and_takes_more_seeds(folder, tmp_
     assert kept == pytest.approx([row["return"] for row in stored], rel=1e-4)
 
 
+def test_settings_that_gave_stored_runs_are_still_theirs(folder, tmp_path):
+    """Though some of their defaults have changed."""
+    grown = generate.compare(shutil.copytree(folder / "comparison", tmp_path / "comparison"), seeds=2)
+    assert len(grown.runs) == 4 and not any(row["error"] for row in grown.runs)
+    out = shutil.copytree(folder / "replaying", tmp_path / "replaying")
+    record = json.loads((out / "run.json").read_text())
+    settings = record["recipe"]["settings"]
+    chosen = {name: value for name, value in settings.items() if name not in ("anneal", "effort")}
+    assert steepest.resume(out, method=steepest.DPG(**chosen)).steps == record["result"]["steps"]
+
+
 def test_a_study_is_written_with_every_field_that_a_stored_one_has(folder, tmp_path):
     """Steepest only writes these files. Users' scripts read them."""
 

@@ -128,6 +128,8 @@ def _agree(
     if folder and (record := folder.read_terms()):
         with damage_named(folder.path / TERMS):
             if stored := stored_terms(record, folder.has_begun):
+                runnable = {label: entry.as_stored(stored.entries.get(label)) for label, entry in runnable.items()}
+                described = {label: entry.to_json(tasks.values()) for label, entry in runnable.items()}
                 refuse_mismatch(stored, tasks, described, asked)
                 target = stored.target if terms.target is None else terms.target
                 terms = Terms(arenas | stored.tasks, stored.entries | described, max(seeds, stored.seeds), target)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from steepest.errors import SteepestError
-from steepest.methods.catalogue import settings_for
+from steepest.methods.catalogue import as_stored, settings_for
 from steepest.methods.declare import PYTHON_OBJECT, Method
 from steepest.policy import shapes
 from steepest.policy.policy import Policy
@@ -27,6 +27,9 @@ class Entry:
         """What must stay the same for runs under this label to be pooled."""
         policy = [interpret(self.policy, task) for task in tasks][0]  # noqa: RUF015 (it must fit every task)
         return {"method": self.method.name, "settings": self.method.to_json(), "policy": _describe(policy)}
+
+    def as_stored(self, stored: Mapping[str, Any] | None) -> "Entry":
+        return dataclasses.replace(self, method=as_stored(self.method, stored["settings"])) if stored else self
 
 
 def entries_for(methods: Any) -> list[Entry]:

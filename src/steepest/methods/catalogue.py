@@ -33,6 +33,15 @@ METHODS: dict[str, type[Method]] = {
     method.name: method for method in (Auto, REINFORCE, NPG, TRPO, PPO, DPG, ES, ARS, FD, CMA, GA, Uniform, Nominal)
 }
 
+# Defaults that 0.1 stored as numbers, and that are now left open.
+_ONCE_FIXED = {"ars": {"step_size": 1.5}, "dpg": {"anneal": 500_000, "effort": 0.015}}
+
+
+def as_stored(method: Method, stored: Mapping[str, Any]) -> Method:
+    """`method`, with the former defaults under which a stored run began."""
+    former = _ONCE_FIXED.get(method.name, {}).items()
+    return method.replace({k: v for k, v in former if getattr(method, k) is None and stored.get(k) == v})
+
 
 def settings_for(method: str | Method | type[Method], changes: Mapping[str, Any] | None = None) -> Method:
     if isinstance(method, str):

@@ -44,7 +44,7 @@ def tempered_gain(xp: Namespace, earlier: Array, old: Moments, new: Moments, row
     """`gain`, lowered for inputs that are mostly at rest, such as contact forces.
 
     An input that fires on a share p of steps lies 1/√p standard deviations out when it does, and drowns the
-    rest. Scaled by its mean absolute deviation over its variance, it is near 2 however rare it is. The running
+    rest. Scaled by its mean absolute deviation over its variance, it lies two or three units out however rare it is. The running
     deviation is recovered from the `earlier` result, for `old`; `rows` are what `new` has seen since.
     """
     plain, share = gain(xp, new), (new.count - old.count) / xp.maximum(new.count, 1)

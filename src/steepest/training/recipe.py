@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from steepest.errors import SteepestError, checked_seed, finite_number, whole_number
-from steepest.methods.catalogue import settings_for
+from steepest.methods.catalogue import as_stored, settings_for
 from steepest.methods.declare import PYTHON_OBJECT, Method
 from steepest.policy import shapes
 from steepest.policy.controller import ControllerActor
@@ -53,6 +53,7 @@ class Recipe:
 
 def stored_method(stored: Mapping[str, Any], given: Method | None) -> Method:
     if given is not None:
+        given = as_stored(given, stored["settings"])
         if (given.name, given.to_json()) != (stored["method"], stored["settings"]):
             raise SteepestError(f"This run used {stored['method']} with other settings: {stored['settings']}.")
         return given
