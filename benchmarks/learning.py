@@ -1,9 +1,12 @@
 """How often, and how well, the defaults learn. Nothing here is timed, so runs share the cores."""
 
 import functools
+import shutil
 import statistics
+import tempfile
 from pathlib import Path
 
+import steepest
 from benchmarks import environments, launch
 from benchmarks.environments import THRESHOLDS
 from benchmarks.tables import each, table, verdict
@@ -71,20 +74,31 @@ def render_reliability(results):
     )
 
 
+def _half_and_whole(task, seed, *, core):
+    """Returns at 500k steps and at 1M. Nothing in `auto`'s training depends on the budget, so one run gives both."""
+    out, returns = Path(tempfile.mkdtemp(dir=launch.SCRATCH.name)) / "run", []
+    for start in (("train", task, "--seed", seed, "--out", out, "--steps", "5e5"), ("resume", out, "--steps", "1e6")):
+        launch.command(*start, core=core)
+        returns.append(launch.real_return(steepest.load(out), task))
+    shutil.rmtree(out)
+    return returns
+
+
 def measure_quality(tasks=tuple(PUBLISHED)):
-    seeds = {task: launch.LEARNING_SEEDS[: 3 if task in ("Ant-v5", "Humanoid-v5") else 5] for task in PUBLISHED}
-    return {task: _runs(task, seeds[task], "--steps", "1e6", scored_on=task) for task in tasks}
+    seeds = {task: launch.LEARNING_SEEDS[: 3 if task in ("Ant-v5", "Humanoid-v5") else 5] for task in tasks}
+    cases = [(task, seed) for task in reversed(tasks) for seed in seeds[task]]  # The longest go first.
+    returns = launch.one_for_each_core([functools.partial(_half_and_whole, *case) for case in cases])
+    return {task: [pair for case, pair in zip(cases, returns, strict=True) if case[0] == task] for task in tasks}
 
 
 def render_quality(results):
     rows = []
-    for task, runs in results.items():
-        returns = [run["return"] for run in runs]
-        mean = statistics.mean(returns)
-        rows.append(
-            [task, each(returns, ".0f"), f"{mean:.0f}", f"{PUBLISHED[task]}: {verdict(mean >= PUBLISHED[task])}"]
-        )
-    return table(["Task", "Return at 1M steps, each seed", "Mean", "Goal"], rows)
+    for task, pairs in results.items():
+        rows.append([task, PUBLISHED[task]])
+        for returns in reversed(list(zip(*pairs, strict=True))):
+            mean = statistics.mean(returns)
+            rows[-1] += [each(returns, ".0f"), f"{mean:.0f}: {verdict(mean >= PUBLISHED[task])}"]
+    return table(["Task", "Goal", "At 1M steps, each seed", "Mean", "At 500k", "Mean"], rows)
 
 
 def measure_generality():

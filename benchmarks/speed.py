@@ -26,8 +26,8 @@ RATES = [
     ("HalfCheetah-v5", "HalfCheetah-v5", "trpo", "", 80_000, "HalfCheetah-v5", ["sb3-trpo"], 12_000, 6),
     ("LunarLander-v3", "LunarLander-v3", "trpo", "", 60_000, "LunarLander-v3", ["sb3-trpo"], 12_000, 3),
     ("Hopper-v5, wrapped", f"{OWN}:wrapped_hopper", "trpo", "", 40_000, "wrapped_hopper", ["sb3-trpo"], 12_000, 3),
-    ("Hopper-v5", "Hopper-v5", "ars", "", 100_000, "Hopper-v5", ["sb3-ars"], 15_000, 8),
-    ("HalfCheetah-v5", "HalfCheetah-v5", "ars", "", 200_000, "HalfCheetah-v5", ["sb3-ars"], 192_001, 8),
+    ("Hopper-v5", "Hopper-v5", "ars", "", 400_000, "Hopper-v5", ["sb3-ars"], 15_000, 8),
+    ("HalfCheetah-v5", "HalfCheetah-v5", "ars", "", 400_000, "HalfCheetah-v5", ["sb3-ars"], 192_001, 8),
     ("Hopper-v5", "Hopper-v5", "ppo", EQUAL_PPO, 40_000, "Hopper-v5", ["sb3-ppo", "sbx-ppo"], 12_000, 3),
     ("HalfCheetah-v5", "HalfCheetah-v5", "ppo", EQUAL_PPO, 60_000, "HalfCheetah-v5", ["sb3-ppo", "sbx-ppo"], 12_000, 3),
     ("Two tanks, as a Plant", f"{OWN}:tank_plant", "trpo", "", 200_000, "tank", ["sb3-ppo", "sb3-trpo"], 12_000, 10),
@@ -104,7 +104,7 @@ def _collecting(task, policy):
 def _search_share(task):
     marks = []
     with _physics_clock() as spent:
-        steepest.train(task, "ars", steps=200_000, callback=lambda _: marks.append((time.perf_counter(), sum(spent))))
+        steepest.train(task, "ars", steps=400_000, callback=lambda _: marks.append((time.perf_counter(), sum(spent))))
     return (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
 
 

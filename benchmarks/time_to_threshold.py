@@ -15,6 +15,7 @@ PEERS = {
     "sb3-trpo": ("sb3-contrib TRPO", 10),
     "sbx-ppo": ("SBX PPO", 10),
     "sbx-ppo-envpool": ("SBX PPO on EnvPool, both cores", 4),
+    "sb3-trpo-envpool": ("sb3-contrib TRPO on EnvPool, both cores", 4),
 }
 CLASSIC = {"Pendulum-v1": 10, "CartPole-v1": 4}
 
@@ -49,7 +50,7 @@ def measure_mujoco(tasks=MUJOCO):
         caps = {name: 1.2 * ratio * _our_time(own) for name, (_, ratio) in PEERS.items()}
         results[task] = {"steepest": own, "cold": [ours(task, SEEDS[0], cold=True)]}
         results[task] |= peer_runs(["sb3-trpo", "sbx-ppo"], task, caps, every=25_000)
-        results[task] |= peer_runs(["sbx-ppo-envpool"], task, caps, pinned=False, every=25_000)
+        results[task] |= peer_runs(["sbx-ppo-envpool", "sb3-trpo-envpool"], task, caps, pinned=False, every=25_000)
     return results
 
 
@@ -123,5 +124,5 @@ def plot(results, path):
         axis.set(title=task, xlabel="seconds", xlim=0)
         axis.spines[["top", "right"]].set_visible(False)
     axes[0].set_ylabel("return")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(path, dpi=110)
