@@ -1,6 +1,7 @@
 """Time and memory away from the headline: every method on every path, extreme sizes, and jobs ten times as large."""
 
 import functools
+import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -34,6 +35,7 @@ INPUTS = {
     "100-state linear system": ("linear", {"size": 100}, None, 8000),
 }
 EPISODES = 10
+OTHER_METHODS = ("auto", "trpo", "ppo", "es", "cma")
 
 
 def _named(name):
@@ -103,6 +105,20 @@ def _life_by_command(task, env_args, policy, steps):
     }
 
 
+def _other_methods(task, env_args, policy, _):
+    """The budget, then seconds and megabytes of each method's whole command, with its programs already compiled."""
+    steps = 2048 if "delay" in env_args else max(20_480, 32 * env_args.get("horizon", 0))
+    line = ["train", _named(task), *_flags(env_args), *(["--policy", _named(policy)] if policy else []), "--json"]
+    found = {"steps": steps}
+    for method in OTHER_METHODS:
+        if method not in ("es", "cma") and "delay" not in env_args:
+            launch.command(*line, "--method", method, "--steps", 10_000 if task == "linear" else 2048)
+        run = launch.command(*line, "--method", method, "--steps", steps, "--seed", SEED)
+        found[method] = {name: run[name] for name in ("seconds", "megabytes", "evaluation_steps")}
+        shutil.rmtree(run["folder"])
+    return found
+
+
 def _studies(size):
     """Seconds of each job in Python and, where it has one, by its command."""
     task, named = sizes.linear(size), [_named("linear"), *_flags({"size": size}), "--steps", 10_000]
@@ -143,8 +159,9 @@ def _growth():
 def measure_scaling():
     # A child's peak memory starts from its parent's, so commands go first, before this process loads JAX.
     growth, by_command = _growth(), {label: _life_by_command(*job) for label, job in INPUTS.items()}
+    methods = {label: _other_methods(*job) for label, job in INPUTS.items()}
     inputs = {label: [_life_in_python(*job), by_command[label]] for label, job in INPUTS.items()}
-    return {"growth": growth, "inputs": inputs, "jobs": _other_jobs(), "rates": _rates()}
+    return {"growth": growth, "inputs": inputs, "methods": methods, "jobs": _other_jobs(), "rates": _rates()}
 
 
 def _joined(form, separator, values):
@@ -168,6 +185,10 @@ def render_scaling(results):
         ]
         for label, (python, command) in results["inputs"].items()
     ]
+    methods = [
+        [label, f"{row['steps']:,}", *("{seconds:.1f} s, {megabytes:.0f} MB".format(**row[m]) for m in OTHER_METHODS)]
+        for label, row in results["methods"].items()
+    ]
     growth = [
         [
             name,
@@ -183,6 +204,8 @@ def render_scaling(results):
         f"Seconds in Python / by the command, for an `ars` run that is resumed to twice its steps, scored on "
         f"{EPISODES} episodes and exported to C:",
         table(["Input", "Training + scoring steps", *(f"`{job}`" for job in jobs), "`load`", "Peak MB"], inputs),
+        "Whole `train` commands of other methods on those inputs, with the largest process's peak memory:",
+        table(["Input", "Steps", *(f"`{method}`" for method in OTHER_METHODS)], methods),
         "Other jobs, each with a budget of 10,000 steps or evaluations:",
         table(["Job", "Seconds, Python / command"], [[job, times(pair)] for job, pair in results["jobs"].items()]),
         "A command, and the same with ten times as much to do:",
