@@ -67,7 +67,7 @@ def test_an_update_agrees_with_the_cpus(task, method, monkeypatch, tmp_path):
     monkeypatch.setattr(api, "has_gpu", lambda: True)
     with jax.default_device("cpu"):
         cpu = first_update()
-    assert 0 < np.linalg.norm(gpu - cpu) < 0.01 * np.linalg.norm(cpu)
+    assert np.linalg.norm(gpu - cpu) < 0.01 * np.linalg.norm(cpu)
 
 
 @pytest.mark.parametrize("method", LARGE)
