@@ -107,14 +107,13 @@ def test_dpg_learns_the_same_whatever_the_size_of_the_rewards(factor):
 def test_dpg_looks_further_where_rewards_cancel_or_episodes_end(mean, mean_square, endings, future):
     network = network_for(steepest.MLP(), resolve("Pendulum-v1"))
     learner = Pathwise(steepest.DPG(), network, 1000, False, True)
-    gamma, _ = learner.discount(Scale(*np.array([mean, mean_square, 1, endings], np.float32)), 0)
+    gamma, _ = learner.discount(Scale(*np.array([mean, mean_square, 1, endings], np.float32)))
     assert 1 / (1 - float(gamma)) == pytest.approx(future, rel=1e-3)
 
 
-@pytest.mark.parametrize(("steps", "future"), [(0, 60), (80_000, 100), (10**6, 200)])
-def test_with_many_actuators_the_view_of_endings_grows(steps, future):
+def test_with_many_actuators_endings_do_not_lengthen_the_view():
     learner = Pathwise(steepest.DPG(), network_for(steepest.MLP(), resolve("Walker2d-v5")), 1000, False, True)
-    assert learner.discount(Scale(*np.array([1, 1.2, 1, 0.01], np.float32)), steps)[1] == pytest.approx(future)
+    assert learner.discount(Scale(*np.array([1, 1.2, 1, 0.01], np.float32)))[1] == pytest.approx(100)
 
 
 def test_a_rare_input_is_the_same_size_however_rare_and_ordinary_ones_keep_their_gain():

@@ -60,7 +60,7 @@ def test_settings_that_gave_stored_runs_are_still_theirs(folder, tmp_path):
     out = shutil.copytree(folder / "replaying", tmp_path / "replaying")
     record = json.loads((out / "run.json").read_text())
     settings = record["recipe"]["settings"]
-    chosen = {name: value for name, value in settings.items() if name not in ("anneal", "effort")}
+    chosen = {name: value for name, value in settings.items() if name != "effort"}
     assert steepest.resume(out, method=steepest.DPG(**chosen)).steps == record["result"]["steps"]
 
 

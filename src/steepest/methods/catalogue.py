@@ -34,7 +34,7 @@ METHODS: dict[str, type[Method]] = {
 }
 
 # Defaults that 0.1 stored as numbers, and that are now left open.
-_ONCE_FIXED = {"ars": {"step_size": 1.5}, "dpg": {"anneal": 500_000, "effort": 0.015}}
+_ONCE_FIXED = {"ars": {"step_size": 1.5}, "dpg": {"effort": 0.015}}
 
 
 def as_stored(method: Method, stored: Mapping[str, Any]) -> Method:

@@ -16,7 +16,7 @@ from steepest.batch import Batch, Moments
 from steepest.estimators import action_value, critic, replay
 from steepest.estimators.critic import Layers, Trained
 from steepest.methods.learner import Info, Learner, rows
-from steepest.methods.pathwise_settings import DPG, FEW_ACTIONS
+from steepest.methods.pathwise_settings import DPG
 from steepest.policy import normaliser
 from steepest.policy.network import Weights
 from steepest.trees import Array
@@ -25,7 +25,7 @@ _TYPICAL_VALUE = 10.0  # Of earning a typical reward for ever.
 _CRITIC_STEPS = 2  # For each step of the policy.
 _OVERSHOOT_PENALTY = 5.0
 _FURTHEST = 500
-_LENGTHENING_STEPS = 200_000
+_FEW_ACTIONS = 3
 _EVEN = 3.0  # Up to this ratio of mean square to squared mean, rewards count as steady.
 
 
@@ -109,7 +109,7 @@ class Pathwise(Learner[DPG]):
         taken = charged._replace(action=self._limit(charged.action))
         steps = (state.memory.added + fresh).astype(jnp.float32)
         scale = _rescale(state.scale, batch, charged.reward, jnp.minimum(2 * fresh / steps, 1))
-        gamma, future = self.discount(scale, steps)
+        gamma, future = self.discount(scale)
         memory = replay.add(state.memory, taken, gamma, settings.lookahead)
         state = State(state.networks, self._renormalised(state, charged, moments), moments, scale, memory)
 
@@ -155,7 +155,7 @@ class Pathwise(Learner[DPG]):
             alike = self.adapts and self.network.hidden and not self.finite_horizon
             return View(x, x if alike else self.critic_inputs(inputs + origin[None], age, state.moments))
 
-        gamma, future = self.discount(state.scale, state.memory.added)
+        gamma, future = self.discount(state.scale)
         usual = jnp.sqrt(state.scale.mean_square) * future / _TYPICAL_VALUE
         unit = jnp.maximum(usual, 1.2 * state.scale.largest / action_value.REACH)
         reward = (drawn.reward / jnp.where(unit > 0, unit, 1)).astype(jnp.float32)
@@ -200,20 +200,18 @@ class Pathwise(Learner[DPG]):
         penalty = self.settings.effort * outputs**2 + _OVERSHOOT_PENALTY * (outputs - legal) ** 2
         return _TYPICAL_VALUE / future * penalty.mean() - worth.mean()
 
-    def discount(self, scale: Scale, steps: Array) -> tuple[Array, Array]:
+    def discount(self, scale: Scale) -> tuple[Array, Array]:
         """γ, and the number of steps that it looks ahead.
 
         By default the view lengthens, up to half an episode, in two cases. Where episodes end early, it has to
         see an ending coming. Where rewards mostly cancel or are rare, a short one mistakes their swings for progress.
-
-        With many actuators, a long view of endings teaches a young policy a cautious gait that it never leaves.
-        So there the view starts short, and grows with the steps taken.
+        With many actuators the first does not apply: a long view of endings teaches them a slow, cautious gait.
         """
         usual = 1 / (1 - self.gamma) if self.gamma < 1 else self.horizon
         if self.settings.gamma is not None or self.finite_horizon:
             return jnp.asarray(self.gamma), jnp.float32(min(usual, self.horizon))
         unevenness = scale.mean_square / (scale.mean**2 + 1e-30)
-        wary = 2 if self.network.actions.size <= FEW_ACTIONS else jnp.minimum(0.6 + steps / _LENGTHENING_STEPS, 2)
+        wary = 2 if self.network.actions.size <= _FEW_ACTIONS else 1
         longer = jnp.maximum(unevenness / _EVEN, jnp.where(scale.endings > 0, wary, 1))
         future = jnp.minimum(usual * longer, max(min(self.horizon / 2, _FURTHEST), usual))
         return 1 - 1 / future, future.astype(jnp.float32)

@@ -6,8 +6,6 @@ from typing import Self
 from steepest.methods.declare import count, number, positive
 from steepest.methods.learner_settings import LearnerMethod
 
-FEW_ACTIONS = 3
-
 
 @dataclass(frozen=True, kw_only=True)
 class DPG(LearnerMethod):
@@ -27,7 +25,7 @@ class DPG(LearnerMethod):
     critic_step_size: float | None = positive(None, "the action-value function's")
     critic_width: int | None = count(None, "units in each of its two layers", high=4096)
     tracking: float = positive(0.3, "how fast the copy that it bootstraps from follows it", high=1)
-    anneal: int | None = count(None, "step sizes and noise variance are divided by 1 + steps / anneal", high=10**12)
+    anneal: int = count(500_000, "step sizes and noise variance are divided by 1 + steps / anneal", high=10**12)
     initial_std: float | None = positive(None, "first exploration noise, where an action's bounds are ±1")
     final_std: float | None = positive(None, "what the noise decays to")
     explore: int = count(20_000, "steps over which it decays by a factor e", high=10**12)
@@ -50,7 +48,6 @@ class DPG(LearnerMethod):
             "step_size": 5e-4 if large else 3e-3,
             "effort": 0.15 if large else 0.015,
             "critic_step_size": 4e-3 if large else 6e-3,
-            "anneal": 500_000 if large or actions <= FEW_ACTIONS else 100_000,
             "critic_width": 128 if large else 96,
             "initial_std": 0.3 if large else 0.8,
             "final_std": min(max(0.9 / actions, 0.15), 0.3),
