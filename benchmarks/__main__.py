@@ -1,6 +1,7 @@
 """python -m benchmarks [SECTION ...]: measure those sections, or all, and rewrite docs/benchmark.md.
 
-`mujoco:TASK` and `quality:TASK` measure one task of those sections. `page` only rewrites the page, from results.json.
+`mujoco:TASK`, `reliability:TASK` and `quality:TASK` measure one task of those sections.
+`page` only rewrites the page, from results.json.
 """
 
 import contextlib

@@ -42,15 +42,15 @@ def _reached(steps):
     return sum(value is not None for value in steps)
 
 
-def measure_reliability():
-    cases = [("Ant-v5", seed, "2e6") for seed in launch.LEARNING_SEEDS[:5]]  # The longest go first.
-    cases += [(task, seed, "1e6") for task in THRESHOLDS if task != "Ant-v5" for seed in launch.LEARNING_SEEDS]
+def measure_reliability(tasks=tuple(THRESHOLDS)):
+    cases = [("Ant-v5", seed, "2e6") for seed in launch.LEARNING_SEEDS[:5] if "Ant-v5" in tasks]  # The longest first.
+    cases += [(task, seed, "1e6") for task in tasks if task != "Ant-v5" for seed in launch.LEARNING_SEEDS]
     jobs = [
         functools.partial(_run, task, seed, "--target", THRESHOLDS[task], "--steps", budget, scored_on=task)
         for task, seed, budget in cases
     ]
     runs = list(zip(cases, launch.one_for_each_core(jobs), strict=True))
-    return {task: [run for case, run in runs if case[0] == task] for task in THRESHOLDS}
+    return {task: [run for case, run in runs if case[0] == task] for task in tasks}
 
 
 def render_reliability(results):

@@ -35,7 +35,7 @@ INPUTS = {
     "100-state linear system": ("linear", {"size": 100}, None, 8000),
 }
 EPISODES = 10
-OTHER_METHODS = ("auto", "trpo", "ppo", "es", "cma")
+OTHER_METHODS = ("auto", "trpo", "cma")
 
 
 def _named(name):
@@ -111,7 +111,7 @@ def _other_methods(task, env_args, policy, _):
     line = ["train", _named(task), *_flags(env_args), *(["--policy", _named(policy)] if policy else []), "--json"]
     found = {"steps": steps}
     for method in OTHER_METHODS:
-        if method not in ("es", "cma") and "delay" not in env_args:
+        if method != "cma" and "delay" not in env_args:
             launch.command(*line, "--method", method, "--steps", 10_000 if task == "linear" else 2048)
         run = launch.command(*line, "--method", method, "--steps", steps, "--seed", SEED)
         found[method] = {name: run[name] for name in ("seconds", "megabytes", "evaluation_steps")}
