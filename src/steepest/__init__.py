@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from steepest.training.api import train as train
     from steepest.training.run import Run as Run
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _EXPORTS = {
     "comparison.api": ["compare"],
