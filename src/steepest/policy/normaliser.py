@@ -44,8 +44,8 @@ def tempered_gain(xp: Namespace, earlier: Array, old: Moments, new: Moments, row
     """`gain`, lowered for inputs that are mostly at rest, such as contact forces.
 
     An input that fires on a share p of steps lies 1/√p standard deviations out when it does, and drowns the
-    rest. Scaled by its mean absolute deviation over its variance, it lies two or three units out however rare it is. The running
-    deviation is recovered from the `earlier` result, for `old`; `rows` are what `new` has seen since.
+    rest. Scaled by its mean absolute deviation over its variance, it lies two or three units out however rare it is.
+    The running deviation is recovered from the `earlier` result, for `old`; `rows` are what `new` has seen since.
     """
     plain, share = gain(xp, new), (new.count - old.count) / xp.maximum(new.count, 1)
     latest = xp.abs(rows - new.mean[None]).mean(0) / _USUAL_DEVIATION
