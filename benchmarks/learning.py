@@ -19,7 +19,7 @@ PUBLISHED = {
     "Ant-v5": 3554,
     "Humanoid-v5": 1726,
 }
-CHANGES = ("none", "rewards*1000", "rewards*0.001", "observations", "actions")
+CHANGES = ("unchanged", "rewards*1000", "rewards*0.001", "observations", "actions")
 # Never used in tuning. The targets are the thresholds that Gymnasium registers.
 UNSEEN = {"InvertedPendulum-v5": 950, "InvertedDoublePendulum-v5": 9100, "LunarLanderContinuous-v3": 200}
 
