@@ -28,9 +28,9 @@ def wrapped_hopper():
 
 
 def rescaled(task, change):
-    """A task in other units. `change` is "none", "rewards*1000", "rewards*0.001", "observations" or "actions"."""
+    """A task in other units. `change` is "unchanged", "rewards*FACTOR", "observations" or "actions"."""
     env = gymnasium.make(task)
-    if change == "none":
+    if change == "unchanged":
         return Passing(env)
     if change == "observations":
         units = np.logspace(-4, 4, env.observation_space.shape[0])
