@@ -107,10 +107,10 @@ def measure_generality():
         for change in CHANGES:
             target = THRESHOLDS[task] * environments.reward_factor(change)
             flags = ("--env-arg", f"task={task}", "--env-arg", f"change={change}", "--target", target, "--steps", "1e6")
-            results[f"{task}, {change}"] = _steps_to(target, _runs(maker, launch.LEARNING_SEEDS[:4], *flags))
+            results[f"{task}, {change}"] = _steps_to(target, _runs(maker, launch.LEARNING_SEEDS[:3], *flags))
     for task, target in UNSEEN.items():
         results[f"{task} to {target}"] = _steps_to(
-            target, _runs(task, launch.LEARNING_SEEDS[:4], "--target", target, "--steps", "1e6")
+            target, _runs(task, launch.LEARNING_SEEDS[:3], "--target", target, "--steps", "1e6")
         )
     return results
 
