@@ -62,6 +62,12 @@ class SearchDriver(Driver):
     def cost(self) -> int:
         return self._budget.cost * round(self._rounds)
 
+    @property
+    def effort(self) -> float:
+        """Wide `ars` moves its policy seldom for the steps that it takes, so it needs validating less often."""
+        is_wide = isinstance(self._settings, ARS) and self._search.population >= 32
+        return 0.5 if is_wide and not self._rollouts.task.cheap else 1.0
+
     def fits(self, remaining: int) -> bool:
         """The last generation makes do with fewer rounds."""
         return self._budget.cost <= remaining
