@@ -14,6 +14,7 @@ MAX_WORKERS = 1024
 
 # Without these, XLA picks kernels by timing them and adds in any order, so a seed's last bits would vary.
 _REPEATABLE_ON_GPU = {"xla_gpu_autotune_level": 0, "xla_gpu_deterministic_ops": True}
+_FAST_ON_CPU = {"xla_cpu_prefer_vector_width": 512}  # XLA otherwise uses half of an AVX-512 register.
 
 _first_job_decides = False
 
@@ -96,7 +97,8 @@ def jit(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         @functools.cache
         def program(on_gpu: bool) -> Any:
             chosen = os.environ.get("XLA_FLAGS", "")
-            flags = {name: value for name, value in _REPEATABLE_ON_GPU.items() if on_gpu and name not in chosen}
+            wanted: dict[str, Any] = _REPEATABLE_ON_GPU if on_gpu else _FAST_ON_CPU
+            flags = {name: value for name, value in wanted.items() if name not in chosen}
             return _jax().jit(function, compiler_options=flags or None, **options)
 
         return functools.wraps(function)(lambda *arguments: program(has_gpu())(*arguments))

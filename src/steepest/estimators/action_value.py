@@ -22,14 +22,16 @@ def initial(rng: np.random.Generator, inputs: int, width: int) -> Layers:
 
 
 def value(layers: Layers, x: Array, action: Array) -> Array:
-    return jax.nn.softmax(_logits(layers, x, action)) @ _BINS
+    logits = _logits(layers, x, action)
+    odds = jnp.exp(logits - jax.lax.stop_gradient(logits.max(1, keepdims=True)))
+    return odds @ _BINS / odds.sum(1)  # Dividing last is cheaper than a softmax.
 
 
 def loss(layers: Layers, x: Array, action: Array, target: Array) -> Array:
     distance = (jnp.clip(target, -REACH, REACH)[:, None] - _BINS[None]) / _BLUR
     # The floor keeps denormal numbers, which are slow, out of the gradient.
-    wanted = jax.nn.softmax(jnp.maximum(-0.5 * distance**2, -30))
-    return -(wanted * jax.nn.log_softmax(_logits(layers, x, action))).sum(1).mean()
+    wanted, logits = jnp.exp(jnp.maximum(-0.5 * distance**2, -30)), _logits(layers, x, action)
+    return (jax.nn.logsumexp(logits, 1) - (wanted * logits).sum(1) / wanted.sum(1)).mean()
 
 
 def _logits(layers: Layers, x: Array, action: Array) -> Array:
