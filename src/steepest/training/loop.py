@@ -26,6 +26,10 @@ _CHECKPOINT_SECONDS = 2.0
 _CHECKPOINT_SHARE = 0.02  # Of the time. A large checkpoint is written less often.
 
 
+def default_budget(iteration_cost: int) -> int:
+    return max(DEFAULT_STEPS, 300 * iteration_cost)
+
+
 @dataclasses.dataclass
 class Progress:
     steps: int = 0
@@ -41,7 +45,7 @@ class Trainer:
     def __init__(self, recipe: Recipe, rollouts: Rollouts, driver: Driver, began: float) -> None:
         self._recipe, self._rollouts, self._driver, self._began = recipe, rollouts, driver, began
         self.description = driver.description
-        self.budget = recipe.steps or max(DEFAULT_STEPS, 300 * driver.cost) * (1 if recipe.target is None else 3)
+        self.budget = recipe.steps or default_budget(driver.cost) * (1 if recipe.target is None else 3)
         if not driver.fits(self.budget):
             raise SteepestError(
                 f"A budget of {self.budget:,} steps is too small: one iteration of {driver.description} "

@@ -16,7 +16,7 @@ from steepest.policy.controller import ControllerActor
 from steepest.policy.network import Network
 from steepest.rollouts import compiles
 from steepest.tasks.base import Task
-from steepest.training.loop import DEFAULT_STEPS
+from steepest.training.loop import default_budget
 from steepest.training.searching import default_scenarios, width
 from steepest.training.start import Start
 
@@ -70,7 +70,8 @@ def _search_sizes(task: Task, method: SearchMethod, start: Start, steps: int | N
     if method.episodes is None and room >= _LEAST_SCENARIOS * population:
         sizes["episodes"] = scenarios = _power_of_two(room / population)
     episodes = population * scenarios
-    large = episodes * work >= _STEP_WORK_AT_ONCE and _budget(steps, episodes * task.horizon) * work >= _RUN_WORK
+    budget = steps or default_budget(episodes * task.horizon)
+    large = episodes * work >= _STEP_WORK_AT_ONCE and budget * work >= _RUN_WORK
     return sizes if large and compiles(task.fastest(), start.actor) else None
 
 
@@ -78,7 +79,7 @@ def _learner_sizes(task: Task, method: OnPolicyMethod, network: Network, steps: 
     usual = method.suited(is_gain=False)
     batch = method.episodes * task.horizon if method.episodes else usual.batch
     work = _LEARNING_PASSES * network.size + _LEARNING_WORK
-    if _budget(steps, batch) * work < _RUN_WORK:
+    if (steps or default_budget(batch)) * work < _RUN_WORK:
         return None
     sizes: Sizes = {}
     # A simulator on the host is no faster for a larger batch, so there only the update moves.
@@ -102,10 +103,6 @@ def _learner_sizes_for(batch: int, method: OnPolicyMethod, usual: OnPolicyMethod
     if method.leaves_open("critic_minibatch"):
         sizes["critic_epochs"] = int(np.clip(_CRITIC_STEPS * minibatch // batch, 1, usual.critic_epochs))
     return {name: value for name, value in sizes.items() if method.leaves_open(name)}
-
-
-def _budget(steps: int | None, cost: int) -> int:
-    return steps or max(DEFAULT_STEPS, 300 * cost)
 
 
 def _width(actor: Network | ControllerActor) -> int:
