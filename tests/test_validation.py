@@ -83,3 +83,18 @@ def test_trying_again_and_again_seldom_confirms_a_policy_that_sometimes_falls():
             validator.check(candidate(105), steps)
         passed += validator.ledger.confirmed
     assert passed <= 12  # Eighteen episodes at every try would let about half of those screened through.
+
+
+@pytest.mark.parametrize(("fell_before", "quality", "episodes"), [(False, 101, 18), (True, 110, 18), (True, 102, 36)])
+def test_a_thin_margin_takes_more_episodes_after_a_fall(fell_before, quality, episodes):
+    validator = Validator(Scripted(1000, lambda q, _: (q, 1000, False)), 0, 10**6, 100.0, None)
+    validator.check(candidate(0 if fell_before else 99), 1)
+    validator.check(candidate(quality), 2)
+    assert validator.ledger.confirmed and validator.steps == 1000 * (4 + episodes)
+
+
+def test_the_highest_possible_return_can_be_a_target():
+    validator = Validator(Scripted(1000, lambda q, _: (q, 1000, False)), 0, 10**6, 100.0, None)
+    for steps, quality in enumerate([0, 100], 1):
+        validator.check(candidate(quality), steps)
+    assert validator.ledger.confirmed

@@ -21,7 +21,8 @@ _FULL_SHARE = 0.1
 _FULL_SHARE_WITH_TARGET = 0.03
 _SCREEN_SPACING = 0.05  # Of the steps so far: late in a run, a policy changes slowly.
 _NEAR = 0.1
-_MOST_ROUNDS = 8
+_MOST_ROUNDS_FOR_TRIES, _MOST_ROUNDS = 8, 12
+_FORGIVING = 0.3  # At each check, the worst return remembered moves this far toward the latest mean.
 _CHEAP_DISCOUNT = 5  # Cheap steps cost by the call, and a validation makes no more calls than one generation.
 
 
@@ -60,6 +61,7 @@ class Ledger:
     steps: int = 0
     confirmations: int = 0
     confirmed: bool = False
+    worst: float | None = None  # Of recent episodes.
     first: float | None = None  # The first return seen, and the last that was a real advance on it.
     mark: float | None = None
     marked_at: int = 0
@@ -107,6 +109,8 @@ class Validator:
         episodes = self._play(candidate, self._common[: self._screen_size], Purpose.VALIDATE)
         screened = Scored.of(candidate, steps, episodes)
         ledger.first = screened.mean if ledger.first is None else ledger.first
+        worst = screened.mean if ledger.worst is None else ledger.worst
+        ledger.worst = min(worst + _FORGIVING * (screened.mean - worst), float(episodes.returns.min()))
         confirmed = self._target is not None and screened.rank >= (0, 0, self._target) and self._confirm(candidate)
         ledger.screen_cost, ledger.screened_at, ledger.credit_at_screen = ledger.steps - before, steps, ledger.credit
         # A policy that the user started from gives way only to one that beats it on the full set.
@@ -150,9 +154,9 @@ class Validator:
         def scored(name: str) -> Scored | None:
             if not (own := trees.branch(arrays, name)):
                 return None
-            kind = next(candidate for candidate in among if candidate.method == ledger["methods"][name])
-            candidate = kind._replace(weights=Weights(**trees.branch(own, "candidate")))
-            return Scored(candidate, int(own["steps"]), own["returns"], own["failed_at"])
+            method, weights = ledger["methods"][name], Weights(**trees.branch(own, "candidate"))
+            kind = next(c for c in among if (c.method, c.weights.params.shape) == (method, weights.params.shape))
+            return Scored(kind._replace(weights=weights), int(own["steps"]), own["returns"], own["failed_at"])
 
         self._champion, self._challenger = scored("champion"), scored("challenger")
 
@@ -203,18 +207,29 @@ class Validator:
         return mean - mark > 0.01 * min(abs(mean - first), abs(mean))
 
     def _confirm(self, candidate: Candidate) -> bool:
-        """Whether new episodes put the mean two standard errors above the target, with no failure."""
-        ledger, returns = self.ledger, np.zeros(0)
+        """Whether new episodes put the mean two standard errors above the target, with no failure.
+
+        A policy that sometimes falls looks steady until it does. So the episodes go on, up to a limit, until the
+        margin would also absorb one as bad as the worst seen lately. And each try must show more than the last.
+        """
+        ledger, target, returns = self.ledger, self._target, np.zeros(0)
+        assert target is not None and ledger.worst is not None
         ledger.confirmations += 1
         rng = seeds.generator(self._seed, Purpose.CONFIRM, ledger.confirmations)
-        count = self._screen_size if self._rollouts.task.cheap else max(3 * ledger.size // 8, 2)
-        # Enough tries would let a policy that sometimes falls pass by luck, so each try must show more than the last.
-        for _ in range(2 if self._rollouts.task.cheap else min(2 + ledger.confirmations, _MOST_ROUNDS)):
+        count, most = max(3 * ledger.size // 8, 2), _MOST_ROUNDS
+        least = min(2 + ledger.confirmations, _MOST_ROUNDS_FOR_TRIES)
+        if self._rollouts.task.cheap:
+            count, least, most = self._screen_size, 2, 2
+        for played in range(1, most + 1):
             episodes = self._play(candidate, seeds.draw(rng, count), Purpose.CONFIRM)
             returns = np.append(returns, episodes.returns)
-            if episodes.failed.any() or returns.mean() < self._target:
+            ledger.worst = min(ledger.worst, float(returns.min()))
+            margin = returns.mean() - 2 * returns.std(ddof=1) / np.sqrt(len(returns)) - target
+            if episodes.failed.any() or returns.mean() < target or (played >= least and margin < 0):
                 return False
-        return bool(returns.mean() - 2 * returns.std(ddof=1) / np.sqrt(len(returns)) >= self._target)
+            if played >= least and margin >= (returns.mean() - ledger.worst) / (len(returns) + 1):
+                break
+        return True
 
     def _play(self, candidate: Candidate, episode_seeds: Array, purpose: Purpose) -> Episodes:
         episodes = self._rollouts.play(candidate.actor, candidate.weights, episode_seeds, purpose)
