@@ -16,7 +16,7 @@ from benchmarks import environments
 
 ROOT = Path(__file__).parent.parent
 SEEDS = range(100, 110)  # Defaults were tuned on seeds 0 to 9.
-LEARNING_SEEDS = range(200, 210)
+LEARNING_SEEDS = range(300, 310)
 SCRATCH = tempfile.TemporaryDirectory(prefix="steepest-benchmark-")
 CORES = sorted(os.sched_getaffinity(0))
 

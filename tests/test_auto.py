@@ -43,9 +43,9 @@ class Scripted(Driver):
         return Report(self.cost, np.zeros(0), 0, self.level_at(self.steps), {})
 
 
-def shares(*levels, opening=0, total=100_000):
+def shares(*levels, head_start=0, total=100_000):
     drivers = [Scripted(level) for level in levels]
-    race = Race([Entrant(lambda driver=driver: driver, 1000, 1000) for driver in drivers], opening, "")
+    race = Race([Entrant(lambda driver=driver: driver, 1000, 1000) for driver in drivers], head_start, "")
     for _ in range(total // 100):
         race.advance(total, 0)
     return [driver.steps / total for driver in drivers]
@@ -67,7 +67,7 @@ def test_one_wild_return_does_not_freeze_the_standings():
     assert shares(lambda _: -100, lambda steps: -1e12 if steps == 100 else -10)[1] > 0.9
 
 
-def test_the_opening_goes_to_the_last_entrant_and_builds_no_other():
+def test_the_head_start_goes_to_the_last_entrant_and_builds_no_other():
     search = Scripted(lambda _: 0)
     race = Race([Entrant(pytest.fail, 1, 1), Entrant(lambda: search, 1, 1)], 500, "")
     for _ in range(5):
@@ -114,6 +114,23 @@ def test_dpg_looks_further_where_rewards_cancel_or_episodes_end(mean, mean_squar
 def test_with_many_actuators_endings_do_not_lengthen_the_view():
     learner = Pathwise(steepest.DPG(), network_for(steepest.MLP(), resolve("Walker2d-v5")), 1000, False, True)
     assert learner.discount(Scale(*np.array([1, 1.2, 1, 0.01], np.float32)))[1] == pytest.approx(100)
+
+
+@pytest.mark.parametrize(
+    ("settings", "mean", "mean_square", "steps", "charge"),
+    [
+        ({}, 2, 5, 0, -1.4),
+        ({}, 2, 5, 40_000, 0),
+        ({}, 2, 5, 10**6, 1),
+        ({}, 2, 1200, 10**6, 0.01),  # A prize at the end.
+        ({}, -2, 5, 0, 0),
+        ({"gamma": 0.99}, 2, 5, 10**6, 0),
+    ],
+)
+def test_an_ending_is_first_refunded_and_later_charged_where_pay_is_steady(settings, mean, mean_square, steps, charge):
+    learner = Pathwise(steepest.DPG(**settings), network_for(steepest.MLP(), resolve("Walker2d-v5")), 1000, False, True)
+    scale = Scale(*np.array([mean, mean_square, 1, 0.01], np.float32))
+    assert learner.ending_charge(scale, np.float32(steps)) == pytest.approx(charge, abs=1e-6)
 
 
 def test_a_rare_input_is_the_same_size_however_rare_and_ordinary_ones_keep_their_gain():

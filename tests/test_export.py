@@ -55,8 +55,9 @@ def layouts(observation_space, action_space):
     )
 
 
-def random_policy(observation_space, action_space, hidden=(), history=1, seed=0, about=None, **changes):
-    network, rng = Network(*layouts(observation_space, action_space), hidden, history), np.random.default_rng(seed)
+def random_policy(observation_space, action_space, hidden=(), history=1, seed=0, about=None, products=False, **changes):
+    network = Network(*layouts(observation_space, action_space), hidden, history, products=products)
+    rng = np.random.default_rng(seed)
     # Small weights on the window keep the loop through past actions from amplifying rounding.
     params = rng.normal(0, 0.6 / np.sqrt(network.input_size), network.size).astype(np.float32)
     centre, gain = rng.normal(size=network.input_size), rng.uniform(0.2, 1.5, network.input_size)
@@ -130,6 +131,12 @@ def test_exports_agree_with_python_for_every_kind_of_space(kind, hidden, history
     observation_space, action_space = KINDS[kind]
     policy = random_policy(observation_space, action_space, hidden, history)
     check_agreement(policy, observation_space, samples(observation_space), tmp_path, "-O2" if hidden else "-O0")
+
+
+@pytest.mark.parametrize(("kind", "history"), [("box", 1), ("box", 2), ("scalar", 1), ("discrete", 1)])
+def test_exports_of_a_bilinear_policy_agree_with_python(kind, history, tmp_path):
+    policy = random_policy(*KINDS[kind], history=history, products=True)
+    check_agreement(policy, KINDS[kind][0], samples(KINDS[kind][0]), tmp_path)
 
 
 _LEAVES = st.sampled_from([space for name, pair in KINDS.items() if name != "nested" for space in pair])

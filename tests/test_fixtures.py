@@ -43,6 +43,20 @@ def test_stored_runs_go_on(folder, name, tmp_path):
     assert [row["iteration"] for row in run.history] == list(range(1, len(run.history) + 1))
 
 
+def test_a_stored_opening_goes_on(tmp_path):
+    out = shutil.copytree(FOLDERS[1] / "opening", tmp_path / "opening")
+    run = steepest.resume(out, steps=5120)
+    assert [row["steps"] for row in run.history] == [2560, 5120] and str(run.policy.actor) == "bilinear"
+
+
+def test_a_run_of_format_1_outlives_a_resume_that_ends_before_its_first_checkpoint(tmp_path):
+    out = shutil.copytree(FOLDERS[0] / "replaying", tmp_path / "replaying")
+    with pytest.raises(ZeroDivisionError):
+        steepest.resume(out, steps=384, on_start=lambda *_: 1 / 0)
+    assert json.loads((out / "run.json").read_text())["recipe"]["settings"]["whiten"] is False
+    assert steepest.resume(out).steps == 384
+
+
 def test_a_stored_comparison_keeps_its_results_and_takes_more_seeds(folder, tmp_path):
     out, done = shutil.copytree(folder / "comparison", tmp_path / "comparison"), []
     stored = json.loads((out / "comparison.json").read_text())["runs"]
@@ -60,7 +74,7 @@ def test_settings_that_gave_stored_runs_are_still_theirs(folder, tmp_path):
     out = shutil.copytree(folder / "replaying", tmp_path / "replaying")
     record = json.loads((out / "run.json").read_text())
     settings = record["recipe"]["settings"]
-    chosen = {name: value for name, value in settings.items() if name != "effort"}
+    chosen = {name: value for name, value in settings.items() if name not in ("effort", "smoothing", "average")}
     assert steepest.resume(out, method=steepest.DPG(**chosen)).steps == record["result"]["steps"]
 
 

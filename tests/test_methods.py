@@ -17,7 +17,7 @@ LEARNERS = {
     "npg": steepest.NPG(**SMALL),
     "trpo": steepest.TRPO(**SMALL),
     "ppo": steepest.PPO(step_size=0.01, **SMALL),
-    "dpg": steepest.DPG(step_size=0.02, replays=8, memory=2000, average=200, **SMALL),
+    "dpg": steepest.DPG(step_size=0.01, memory=2000, average=200, **SMALL),
 }
 SEARCHES = {
     "es": steepest.ES(population=8, episodes=2),

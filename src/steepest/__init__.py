@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from steepest.policy.loading import load as load
     from steepest.policy.policy import Policy as Policy
     from steepest.policy.shapes import MLP as MLP
+    from steepest.policy.shapes import Bilinear as Bilinear
     from steepest.policy.shapes import Linear as Linear
     from steepest.study.api import gradients as gradients
     from steepest.tasks.linear import LinearSystem as LinearSystem
@@ -47,7 +48,7 @@ if TYPE_CHECKING:
     from steepest.training.api import train as train
     from steepest.training.run import Run as Run
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _EXPORTS = {
     "comparison.api": ["compare"],
@@ -65,7 +66,7 @@ _EXPORTS = {
     "policy.export": ["export"],
     "policy.loading": ["load"],
     "policy.policy": ["Policy"],
-    "policy.shapes": ["MLP", "Linear"],
+    "policy.shapes": ["MLP", "Bilinear", "Linear"],
     "study.api": ["gradients"],
     "tasks.linear": ["LinearSystem"],
     "tasks.linearization": ["linearize"],

@@ -16,7 +16,7 @@ from steepest import trees
 from steepest.errors import SteepestError
 from steepest.trees import Array
 
-VERSIONS = {"policy": 1, "checkpoint": 1, "run": 1, "comparison": 1, "study": 1}
+VERSIONS = {"policy": 2, "checkpoint": 2, "run": 2, "comparison": 2, "study": 1}
 MAX_FILE_BYTES = 8 * 2**30
 MAX_JSON_BYTES = 2**28
 

@@ -28,7 +28,7 @@ def train(
     method: Annotated[str, typer.Option(metavar="NAME", help="See `steepest list`.")] = "auto",
     policy: Annotated[
         str | None,
-        typer.Option(metavar="KIND", help="linear, mlp, a saved policy to start from, or file.py:name."),
+        typer.Option(metavar="KIND", help="linear, bilinear, mlp, a saved policy to start from, or file.py:name."),
     ] = None,
     steps: options.Steps = None,
     target: options.Target = None,

@@ -9,7 +9,7 @@ from steepest.methods.catalogue import as_stored, settings_for
 from steepest.methods.declare import PYTHON_OBJECT, Method
 from steepest.policy import shapes
 from steepest.policy.policy import Policy
-from steepest.policy.shapes import MLP, Linear
+from steepest.policy.shapes import Shape
 from steepest.tasks.base import Task
 from steepest.tasks.linear import LinearSystem
 from steepest.tasks.resolve import parse_value, split_pair
@@ -83,11 +83,11 @@ def _default_label(value: Any) -> str:
     defaults = type(method)().to_json()
     changes = [f"{key}={setting}" for key, setting in method.to_json().items() if setting != defaults[key]]
     if policy is not None:
-        changes.append(f"policy={policy if isinstance(policy, str | Linear | MLP) else type(policy).__name__}")
+        changes.append(f"policy={policy if isinstance(policy, str | Shape) else type(policy).__name__}")
     return f"{method.name}:{','.join(changes)}" if changes else method.name
 
 
-def _describe(policy: Linear | MLP | Policy | None) -> dict[str, Any] | None:
+def _describe(policy: Shape | Policy | None) -> dict[str, Any] | None:
     if isinstance(policy, Policy):
         return {"start": str(policy.actor), "weights": start_fingerprint(policy)}
     return None if policy is None else shapes.to_json(policy)

@@ -8,6 +8,7 @@ import numpy as np
 
 from steepest.comparison.jobs import Key
 from steepest.errors import SteepestError, finite_number, whole_number
+from steepest.methods.catalogue import migrated
 from steepest.tasks.base import Task
 from steepest.tasks.stored import checked_identity
 from steepest.training.recipe import check_same_task
@@ -55,7 +56,7 @@ def stored_terms(stored: Mapping[str, Any], has_begun: Callable[[Key], bool]) ->
     tasks, entries, seeds = map(set, zip(*begun, strict=True))
     return Terms(
         {label: arena for label, arena in arenas.items() if label in tasks},
-        {label: entry for label, entry in stored["entries"].items() if label in entries},
+        {label: migrated(entry) for label, entry in stored["entries"].items() if label in entries},
         max(seeds) + 1,
         None if stored["target"] is None else finite_number("The stored target", stored["target"]),
     )

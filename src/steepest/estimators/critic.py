@@ -1,6 +1,7 @@
 """A fitted value function: a small ReLU network with normalised layers."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -53,8 +54,10 @@ def untrained(params: Any) -> Trained:
     return Trained(params, optax.ScaleByAdamState(np.zeros((), np.int32), first, second))
 
 
-def descend(trained: Trained, gradient: Any, step_size: Array) -> Trained:
+def descend(trained: Trained, gradient: Any, step_size: Array, back: Callable[[Any], Any] | None = None) -> Trained:
+    """A step of Adam. Where the gradient is in other coordinates, `back` turns a step into the parameters' own."""
     direction, adam = _ADAM.update(gradient, trained.adam)
+    direction = back(direction) if back else direction
     return Trained(jax.tree.map(lambda old, change: old - step_size * change, trained.params, direction), adam)
 
 

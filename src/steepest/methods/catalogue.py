@@ -33,8 +33,15 @@ METHODS: dict[str, type[Method]] = {
     method.name: method for method in (Auto, REINFORCE, NPG, TRPO, PPO, DPG, ES, ARS, FD, CMA, GA, Uniform, Nominal)
 }
 
-# Defaults that 0.1 stored as numbers, and that are now left open.
-_ONCE_FIXED = {"ars": {"step_size": 1.5}, "dpg": {"effort": 0.015}}
+# Settings that format 1 lacks, with the values that its runs had in effect.
+_ADDED: dict[str, dict[str, Any]] = {"dpg": {"whiten": False, "daring": 0.0, "caution": 0.0}}
+# Defaults that were once stored as numbers, and that are now left open.
+_ONCE_FIXED = {"ars": {"step_size": 1.5}, "dpg": {"effort": 0.015, "smoothing": 0.08, "average": 7000} | _ADDED["dpg"]}
+
+
+def migrated(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored record of a `method` and its `settings`, with any settings that have been added since."""
+    return {**record, "settings": _ADDED.get(record["method"], {}) | record["settings"]}
 
 
 def as_stored(method: Method, stored: Mapping[str, Any]) -> Method:

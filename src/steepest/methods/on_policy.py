@@ -57,7 +57,7 @@ class OnPolicy(Learner[Settings]):
     @property
     def is_gain(self) -> bool:
         """Whether the policy is a linear system's gain matrix."""
-        return self.finite_horizon and not (self.network.hidden or self.network.bias or self.adapts)
+        return self.finite_horizon and self.network.is_linear and not (self.network.bias or self.adapts)
 
     @abc.abstractmethod
     def improve(self, state: State, samples: Samples, seed: Array, shrink: Array) -> tuple[Array, Any, Info]:

@@ -5,6 +5,7 @@ direction of the action, and old steps still teach it, so far fewer steps are ne
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +14,10 @@ import numpy as np
 
 from steepest import seeds
 from steepest.batch import Batch, Moments
-from steepest.estimators import action_value, critic, replay
+from steepest.estimators import action_value, critic, replay, whitening
 from steepest.estimators.critic import Layers, Trained
 from steepest.methods.learner import Info, Learner, rows
-from steepest.methods.pathwise_settings import DPG
+from steepest.methods.pathwise_settings import DPG, FEW_ACTIONS
 from steepest.policy import normaliser
 from steepest.policy.network import Weights
 from steepest.trees import Array
@@ -25,8 +26,9 @@ _TYPICAL_VALUE = 10.0  # Of earning a typical reward for ever.
 _CRITIC_STEPS = 2  # For each step of the policy.
 _OVERSHOOT_PENALTY = 5.0
 _FURTHEST = 500
-_FEW_ACTIONS = 3
 _EVEN = 3.0  # Up to this ratio of mean square to squared mean, rewards count as steady.
+_DARING_UNTIL, _NEUTRAL_AT, _CAUTIOUS_FROM = 10_000, 40_000, 100_000  # Steps.
+_WHITENING_ROUNDS = 4  # The inputs of this many rounds measure what is to be whitened.
 
 
 class Networks(NamedTuple):
@@ -42,6 +44,10 @@ class Scale(NamedTuple):
     mean_square: Array
     largest: Array
     endings: Array  # The share of steps that terminate.
+
+    @property
+    def unevenness(self) -> Array:
+        return self.mean_square / (self.mean**2 + 1e-30)
 
 
 class State(NamedTuple):
@@ -116,17 +122,17 @@ class Pathwise(Learner[DPG]):
         draws = seeds.normal(jnp, seeds.derive(seed, np.uint64(0)), settings.minibatch * self.network.actions.size)
         jitter = settings.smoothing * draws.reshape(settings.minibatch, -1).astype(jnp.float32)
         slowing = 1 / (1 + steps / settings.anneal)
-        networks, losses = jax.lax.scan(
-            lambda networks, lessons: self._learn(networks, lessons, jitter, slowing, future),
-            state.networks,
-            self._lessons(state, seeds.derive(seed, np.uint64(1)), fresh),
-        )
+        lessons = self._lessons(state, seeds.derive(seed, np.uint64(1)), fresh)
+        sample = lessons.now.policy[:_WHITENING_ROUNDS].reshape(-1, self.network.input_size)
+        factors = whitening.factors(self.network, state.networks.policy.params, sample) if settings.whiten else None
+        learn = functools.partial(self._learn, jitter=jitter, slowing=slowing, future=future, factors=factors)
+        networks, losses = jax.lax.scan(learn, state.networks, lessons)
         sound = jnp.isfinite(losses).all() & jnp.isfinite(networks.policy.params).all()
         networks = jax.tree.map(lambda new, old: jnp.where(sound, new, old), networks, state.networks)
 
         std = settings.final_std + (settings.initial_std - settings.final_std) * jnp.exp(-steps / settings.explore)
         std *= jnp.sqrt(slowing)
-        rate = jnp.minimum(fresh / jnp.minimum(settings.average, steps / 8), 1)
+        rate = jnp.minimum(fresh / jnp.minimum(settings.average, steps / 6), 1)
         averaged = state.delivered.params + rate * (networks.policy.params - state.delivered.params)
         delivered = state.delivered._replace(params=averaged, spread=jnp.full_like(state.delivered.spread, std))
         return state._replace(networks=networks, delivered=delivered), {
@@ -152,13 +158,14 @@ class Pathwise(Learner[DPG]):
         def view(inputs: Array, age: Array) -> View:
             centre, gain = (row[None].astype(jnp.float32) for row in (weights.centre - origin, weights.gain))
             x = self.network.normalise(jnp, inputs, centre, gain)
-            alike = self.adapts and self.network.hidden and not self.finite_horizon
+            alike = self.adapts and not self.network.is_linear and not self.finite_horizon
             return View(x, x if alike else self.critic_inputs(inputs + origin[None], age, state.moments))
 
         gamma, future = self.discount(state.scale)
         usual = jnp.sqrt(state.scale.mean_square) * future / _TYPICAL_VALUE
         unit = jnp.maximum(usual, 1.2 * state.scale.largest / action_value.REACH)
-        reward = (drawn.reward / jnp.where(unit > 0, unit, 1)).astype(jnp.float32)
+        reward = drawn.reward - (1 - drawn.goes_on) * future * self.ending_charge(state.scale, state.memory.added)
+        reward = (reward / jnp.where(unit > 0, unit, 1)).astype(jnp.float32)
         now, later = view(drawn.inputs, drawn.age), view(drawn.later_inputs, drawn.later_age)
         lessons: Lesson = jax.tree.map(
             lambda field: field.reshape(*shape, *field.shape[1:]),
@@ -173,7 +180,7 @@ class Pathwise(Learner[DPG]):
         return lessons
 
     def _learn(
-        self, networks: Networks, lessons: Lesson, jitter: Array, slowing: Array, future: Array
+        self, networks: Networks, lessons: Lesson, jitter: Array, slowing: Array, future: Array, factors: Any
     ) -> tuple[Networks, Array]:
         """A few steps of Q toward its targets, then one of the policy up Q's slope."""
         settings, (policy, q, slow_q) = self.settings, networks
@@ -188,7 +195,11 @@ class Pathwise(Learner[DPG]):
         q, losses = jax.lax.scan(fit, q, (lessons.now.q, lessons.action, lessons.reward + lessons.discount * later))
         now = View._make(x[0] for x in lessons.now)
         slope = jax.grad(self._policy_loss)(policy.params, q.params, now, jitter, future)
-        policy = critic.descend(policy, slope, slowing * settings.step_size)
+        back = None
+        if factors:
+            slope = whitening.apply(self.network, factors, slope)
+            back = functools.partial(whitening.apply, self.network, factors, back=True)
+        policy = critic.descend(policy, slope, slowing * settings.step_size, back)
         slow_q = jax.tree.map(lambda slow, fast: slow + settings.tracking * (fast - slow), slow_q, q.params)
         return Networks(policy, q, slow_q), losses
 
@@ -210,11 +221,22 @@ class Pathwise(Learner[DPG]):
         usual = 1 / (1 - self.gamma) if self.gamma < 1 else self.horizon
         if self.settings.gamma is not None or self.finite_horizon:
             return jnp.asarray(self.gamma), jnp.float32(min(usual, self.horizon))
-        unevenness = scale.mean_square / (scale.mean**2 + 1e-30)
-        wary = 2 if self.network.actions.size <= _FEW_ACTIONS else 1
-        longer = jnp.maximum(unevenness / _EVEN, jnp.where(scale.endings > 0, wary, 1))
+        wary = 2 if self.network.actions.size <= FEW_ACTIONS else 1
+        longer = jnp.maximum(scale.unevenness / _EVEN, jnp.where(scale.endings > 0, wary, 1))
         future = jnp.minimum(usual * longer, max(min(self.horizon / 2, _FURTHEST), usual))
         return 1 - 1 / future, future.astype(jnp.float32)
+
+    def ending_charge(self, scale: Scale, steps: Array) -> Array:
+        """What an early ending is made to cost, for each step of the view, where steps pay steadily.
+
+        Pay for surviving teaches a young policy to stand still, so at first an ending refunds some of it. Later it
+        costs extra, as it loses more steps than the discount sees. Where rewards are uneven, an ending may be the goal.
+        """
+        if self.finite_horizon:
+            return jnp.zeros(())
+        stages = np.array([_DARING_UNTIL, _NEUTRAL_AT, _CAUTIOUS_FROM], float)
+        share = jnp.interp(steps, stages, np.array([-self.settings.daring, 0, self.settings.caution], float))
+        return share * jnp.maximum(scale.mean, 0) * _EVEN / jnp.maximum(scale.unevenness, _EVEN)
 
     def _outputs(self, params: Array, x: Array) -> Any:
         return self.network.forward(jnp, self.network.layers(params), x)

@@ -49,7 +49,7 @@ def _network(stored: dict[str, Any], observations: Observations, actions: Action
     scale = None if stored["action_scale"] is None else tuple(map(float, stored["action_scale"]))
     if len(actions.low) != actions.continuous or (scale and len(scale) != actions.continuous):
         raise ValueError("its actions' bounds and scale do not fit their space")
-    return Network(observations, actions, shape.hidden, shape.history, bool(stored["bias"]), scale)
+    return Network.of(shape, observations, actions, bool(stored["bias"]), scale)
 
 
 def _controller(path: Path, stored: dict[str, Any], given: Controller | Law | None) -> Controller:

@@ -1,4 +1,4 @@
-"""Linear and MLP policies: one forward pass, for NumPy on the host and for JAX under `jit`.
+"""Linear, bilinear and MLP policies: one forward pass, for NumPy on the host and for JAX under `jit`.
 
 A network is an *actor*, the thing that rollouts run. Actors work on rows, one for each simulation:
 `bind` prepares the weights, `blank` gives the memory at an episode's start, `inputs` joins memory
@@ -8,17 +8,19 @@ and observation, and `act` returns the raw sample, the legal action and the next
 import dataclasses
 import functools
 import itertools
+import math
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from steepest.errors import SteepestError
 from steepest.policy import distributions
+from steepest.policy.shapes import Bilinear, Shape
 from steepest.policy.spaces import Actions, Observations
 from steepest.trees import Array, Namespace
 
 INPUT_LIMIT = 10.0
-"""An MLP's normalised inputs are clipped to this many standard deviations."""
+"""Unless a policy is linear, its normalised inputs are clipped to this many standard deviations."""
 
 MAX_PARAMETERS = 50_000_000
 _LEAST, _MOST = np.array(-INPUT_LIMIT, np.float32), np.array(INPUT_LIMIT, np.float32)  # NumPy takes arrays soonest.
@@ -52,7 +54,7 @@ class Bound(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    """A tanh network, linear when `hidden` is empty.
+    """A tanh network, or one affine layer when `hidden` is empty. With `products`, it also sees pairs' products.
 
     With `history` h, its inputs are the observation, then h - 1 earlier (observation, action) pairs,
     newest first. Before an episode has that many, they are its first observation and the resting action.
@@ -64,6 +66,13 @@ class Network:
     history: int = 1
     bias: bool = True
     action_scale: tuple[float, ...] | None = None  # Replaces the scale that the bounds would give.
+    products: bool = False
+
+    @classmethod
+    def of(
+        cls, shape: Shape, observations: Observations, actions: Actions, bias: bool, scale: tuple[float, ...] | None
+    ) -> "Network":
+        return cls(observations, actions, shape.hidden, shape.history, bias, scale, isinstance(shape, Bilinear))
 
     def __post_init__(self) -> None:
         if self.size > MAX_PARAMETERS:
@@ -73,9 +82,19 @@ class Network:
     def input_size(self) -> int:
         return self.history * self.observations.size + (self.history - 1) * self.actions.size
 
+    @property
+    def is_linear(self) -> bool:
+        return not (self.hidden or self.products)
+
+    @functools.cached_property
+    def pairs(self) -> tuple[Array, ...]:
+        """The two inputs of each product."""
+        return np.triu_indices(self.input_size if self.products else 0, 1)
+
     @functools.cached_property
     def shapes(self) -> list[tuple[int, int]]:
-        return list(itertools.pairwise((self.input_size, *self.hidden, self.actions.outputs)))
+        features = self.input_size + self.products * math.comb(self.input_size, 2)
+        return list(itertools.pairwise((features, *self.hidden, self.actions.outputs)))
 
     @property
     def size(self) -> int:
@@ -93,11 +112,11 @@ class Network:
         return offset, scale, low, high
 
     def __str__(self) -> str:
-        kind = f"mlp {'x'.join(map(str, self.hidden))}" if self.hidden else "linear"
+        kind = f"mlp {'x'.join(map(str, self.hidden))}" if self.hidden else "bilinear" if self.products else "linear"
         return kind + (f", history {self.history}" if self.history > 1 else "")
 
     def initial(self, rng: np.random.Generator) -> Weights:
-        """Orthogonal hidden layers, and outputs near zero (at zero when linear)."""
+        """Orthogonal hidden layers, and outputs near zero (at zero without them)."""
         gains = [np.sqrt(2)] * len(self.hidden) + [0.01 if self.hidden else 0.0]
         parts = []
         for (rows, columns), gain in zip(self.shapes, gains, strict=True):
@@ -118,9 +137,14 @@ class Network:
 
     def normalise(self, xp: Namespace, inputs: Array, centre: Array, gain: Array) -> Array:
         x = ((inputs - centre) * gain).astype(xp.float32)
-        return xp.minimum(xp.maximum(x, _LEAST), _MOST) if self.hidden else x
+        return x if self.is_linear else xp.minimum(xp.maximum(x, _LEAST), _MOST)
+
+    def features(self, xp: Namespace, x: Array) -> Array:
+        """What the first layer sees."""
+        return xp.concatenate([x, x[..., self.pairs[0]] * x[..., self.pairs[1]]], axis=-1) if self.products else x
 
     def forward(self, xp: Namespace, layers: list[tuple[Array, Array | None]], x: Array) -> Array:
+        x = self.features(xp, x)
         for depth, (matrix, bias) in enumerate(layers):
             x = xp.tanh(x) if depth else x
             x = x.dot(matrix) if x.ndim == 1 else x @ matrix  # For one vector, NumPy's `dot` starts sooner.

@@ -65,7 +65,7 @@ class Policy:
     def gain(self) -> tuple[Array, Array]:
         """(K, b) of a linear policy in the task's units: u = -Kx + b, before clipping to the bounds."""
         network = self.actor
-        if not isinstance(network, Network) or network.hidden or network.actions.logits:
+        if not isinstance(network, Network) or not network.is_linear or network.actions.logits:
             raise SteepestError("Only a linear policy with continuous actions has the form u = -Kx + b.")
         ((matrix, bias),) = network.layers(self.weights.params.astype(float))
         offset, scale = (row[0].astype(float) for row in network.units[:2])
@@ -80,7 +80,8 @@ class Policy:
             "about": self.about,
         }
         if isinstance(actor, Network):
-            header["network"] = {name: getattr(actor, name) for name in ("hidden", "history", "bias", "action_scale")}
+            fields = ("hidden", "history", "bias", "action_scale", "products")
+            header["network"] = {name: getattr(actor, name) for name in fields}
         else:
             shapes = list(actor.controller.shapes.items())
             header["controller"] = {"shapes": shapes, "memory": actor.memory_to_json()}

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 from steepest.errors import SteepestError, whole_number
 
@@ -12,6 +12,17 @@ MAX_HISTORY = 1000
 @dataclasses.dataclass(frozen=True)
 class Linear:
     """An affine policy over the last `history` observations and the actions between them."""
+
+    history: int = 1
+    hidden: ClassVar[tuple[int, ...]] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "history", whole_number("history", self.history, most=MAX_HISTORY))
+
+
+@dataclasses.dataclass(frozen=True)
+class Bilinear:
+    """Affine in those inputs and in the product of each pair of them, so that one input can schedule another's gain."""
 
     history: int = 1
     hidden: ClassVar[tuple[int, ...]] = ()
@@ -34,9 +45,16 @@ class MLP:
         object.__setattr__(self, "history", whole_number("history", self.history, most=MAX_HISTORY))
 
 
-def to_json(shape: Linear | MLP) -> dict[str, Any]:
-    return {"hidden": list(shape.hidden), "history": shape.history}
+Shape: TypeAlias = Linear | Bilinear | MLP
 
 
-def from_json(stored: Mapping[str, Any]) -> Linear | MLP:
+def to_json(shape: Shape) -> dict[str, Any]:
+    return {"hidden": list(shape.hidden), "history": shape.history} | (
+        {"products": True} if isinstance(shape, Bilinear) else {}
+    )
+
+
+def from_json(stored: Mapping[str, Any]) -> Shape:
+    if stored.get("products"):
+        return Bilinear(stored["history"])
     return MLP(stored["hidden"], stored["history"]) if stored["hidden"] else Linear(stored["history"])

@@ -53,4 +53,4 @@ def _is_plain_gain(subject: Subject) -> bool:
         return False
     offset, _, low, high = network.units
     affine = network.bias or offset.any() or subject.weights.centre.any()
-    return not (network.hidden or network.history > 1 or affine or np.isfinite([low, high]).any())
+    return network.is_linear and not (network.history > 1 or affine or np.isfinite([low, high]).any())

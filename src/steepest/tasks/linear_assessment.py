@@ -28,7 +28,7 @@ def assess(system: LinearSystem, given: Any) -> dict[str, Any]:
     policy = as_policy(given, system)
     actor = policy.actor
     with np.errstate(over="ignore", invalid="ignore"):
-        if isinstance(actor, Network) and not actor.hidden and actor.input_size <= MAX_DIMENSION:
+        if isinstance(actor, Network) and actor.is_linear and actor.input_size <= MAX_DIMENSION:
             gain, offset = policy.gain()
             if not offset.any():
                 return _exact(system, gain, actor.history)

@@ -10,14 +10,14 @@ from steepest.policy.controller import Controller, ControllerActor
 from steepest.policy.loading import load
 from steepest.policy.network import Network, Weights
 from steepest.policy.policy import Policy
-from steepest.policy.shapes import MLP, Linear
+from steepest.policy.shapes import Linear, Shape
 from steepest.tasks.base import Task
 
 
-def network_for(shape: Linear | MLP, task: Task) -> Network:
+def network_for(shape: Shape, task: Task) -> Network:
     scales = task.natural_scales()
     action_scale = tuple(scales[1].tolist()) if scales else None
-    return Network(task.observations, task.actions, shape.hidden, shape.history, not scales, action_scale)
+    return Network.of(shape, task.observations, task.actions, not scales, action_scale)
 
 
 def as_policy(given: Any, task: Task) -> Policy:
@@ -30,8 +30,8 @@ def as_policy(given: Any, task: Task) -> Policy:
     policy = load(given) if isinstance(given, str | Path) else given
     if not isinstance(policy, Policy):
         raise SteepestError(
-            'A policy is "linear", "mlp", Linear(), MLP(), a Controller, a saved policy or a gain matrix; '
-            f"not a {type(given).__name__}. To tune a function of your own, wrap it in a Controller."
+            'A policy is "linear", "bilinear", "mlp", Linear(), Bilinear(), MLP(), a Controller, a saved policy or '
+            f"a gain matrix; not a {type(given).__name__}. To tune a function of your own, wrap it in a Controller."
         )
     task.check_fits(policy.actor)
     return policy

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from steepest import storage
 from steepest.errors import SteepestError, whole_number
-from steepest.methods.catalogue import settings_for
+from steepest.methods.catalogue import migrated, settings_for
 from steepest.methods.declare import Method
 from steepest.methods.search_settings import SearchMethod
 from steepest.policy.controller import Controller
@@ -60,7 +60,8 @@ def train(
         task: A Gymnasium id, environment or function that makes one; a `LinearSystem`, `Plant` or
             `MujocoTask`; or "file.py:name". `env_args` go to whatever makes it.
         method: A name, or settings such as `TRPO(max_kl=0.02)`.
-        policy: "linear", "mlp", `Linear`, `MLP`; or a start: a `Controller`, a policy or a gain matrix.
+        policy: "linear", "bilinear", "mlp", `Linear`, `Bilinear`, `MLP`; or a start: a `Controller`, a policy
+            or a gain matrix.
         steps: The budget of simulator steps. Without it, the run ends when it has converged.
         target: Stop once fresh episodes confirm this return.
         workers: Threads or processes for the simulator. The result does not depend on it.
@@ -108,7 +109,7 @@ def resume(
     folder.read_record()
     with folder:
         with storage.damage_named(folder.path / RECORD):
-            stored = folder.read_record()["recipe"]
+            stored = migrated(folder.read_record()["recipe"])
             identity, settings, start = checked_identity(stored["task"]), stored_method(stored, method), stored["start"]
             warm = stored["policy"] == "start"
             policy = load(folder.path / START, controller) if warm else stored_shape(stored["policy"])
@@ -127,7 +128,7 @@ def resume(
             if (checkpoint := folder.path / CHECKPOINT).exists():
                 header, arrays = storage.read_arrays(checkpoint, "checkpoint")
                 with storage.damage_named(checkpoint):
-                    if header["recipe"] | {"steps": None} != stored | {"steps": None}:
+                    if migrated(header["recipe"]) | {"steps": None} != stored | {"steps": None}:
                         raise SteepestError(f"{checkpoint} does not belong to the run that {RECORD} describes.")
                     trainer.restore(header, arrays)
                 del arrays
@@ -146,7 +147,7 @@ def suits_gpu(task: Task, method: Method, policy: PolicyLike, steps: int | None)
 @contextlib.contextmanager
 def _trainer(recipe: Recipe, workers: int | None, cluster: Any, began: float, fresh: bool) -> Iterator[Trainer]:
     with one_blas_thread():
-        planned = assembly.plan(recipe.task, recipe.method, recipe.policy, recipe.seed)
+        planned = assembly.plan(recipe.task, recipe.method, recipe.policy, recipe.seed, recipe.target is not None)
         if fresh and cluster is None:
             sizes = gpu_sizes(recipe.task, recipe.method, planned[0][1], recipe.steps)
             if sizes is not None and has_gpu():

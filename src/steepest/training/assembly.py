@@ -7,7 +7,7 @@ from steepest.methods.declare import Method
 from steepest.methods.learner_settings import LearnerMethod
 from steepest.methods.search_settings import ARS, SearchMethod
 from steepest.policy.policy import Policy
-from steepest.policy.shapes import MLP, Linear
+from steepest.policy.shapes import MLP, Linear, Shape
 from steepest.rollouts import Rollouts
 from steepest.tasks.base import Task
 from steepest.training import auto, start
@@ -18,9 +18,11 @@ from steepest.training.start import Start
 _WIDE_PARAMETERS, _WIDE_GENERATIONS = 30, 8
 
 
-def plan(task: Task, method: Method, policy: Linear | MLP | Policy | None, seed: int) -> list[tuple[Method, Start]]:
+def plan(
+    task: Task, method: Method, policy: Shape | Policy | None, seed: int, has_target: bool = False
+) -> list[tuple[Method, Start]]:
     if isinstance(method, Auto):
-        chosen = auto.choose(task, policy)
+        chosen = auto.choose(task, policy, has_target)
     else:
         default = MLP() if isinstance(method, LearnerMethod) and not task.natural_scales() else Linear()
         chosen = [(method, policy or default)]
@@ -53,7 +55,7 @@ def assemble(planned: list[tuple[Method, Start]], rollouts: Rollouts, seed: int)
     makers = [functools.partial(_driver, settings, begun, rollouts, seed) for settings, begun in planned]
     if len(makers) == 1:
         return makers[0]()
-    return auto.race(rollouts.task, makers, [f"{settings.name} ({begun.actor})" for settings, begun in planned])
+    return auto.combine(rollouts.task, makers, [f"{settings.name} ({begun.actor})" for settings, begun in planned])
 
 
 def _driver(settings: Method, begun: Start, rollouts: Rollouts, seed: int) -> Driver:

@@ -34,7 +34,7 @@ class NominalDriver(Driver):
                 f"nominal needs a linear system with a quadratic cost, and {system.label} is not one. "
                 "For a Plant, steepest.linearize(plant, state, action).lqr() gives the model-based design."
             )
-        if not isinstance(actor, Network) or actor.hidden or actor.history > 1 or actor.bias:
+        if not isinstance(actor, Network) or not actor.is_linear or actor.history > 1 or actor.bias:
             raise SteepestError(f"nominal gives a gain for u = -Kx, so it cannot train this policy ({actor}).")
         self.description = f"{settings.name} ({actor})"
         self._settings, self._system, self._rollouts, self._seed = settings, system, rollouts, seed

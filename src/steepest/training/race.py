@@ -37,13 +37,13 @@ class Race(Driver):
 
     Each time that the leader keeps its lead its patience doubles, so the others' share dwindles. Only training
     returns decide: validation changes nothing, and every step spent on the choice counts against the budget.
-    With an `opening`, the last entrant goes first for that many steps.
+    With a `head_start`, the last entrant goes first for that many steps.
     """
 
-    def __init__(self, entrants: Sequence[Entrant], opening: int, description: str) -> None:
-        self._entrants, self._opening, self.description = entrants, opening, description
+    def __init__(self, entrants: Sequence[Entrant], head_start: int, description: str) -> None:
+        self._entrants, self._head_start, self.description = entrants, head_start, description
         self._drivers: dict[int, Driver] = {}
-        count, first = len(entrants), len(entrants) - 1 if opening else 0
+        count, first = len(entrants), len(entrants) - 1 if head_start else 0
         numbers = (first, first, 0, 0, np.inf, [-np.inf] * count, [-np.inf] * count, [0] * count, [False] * count)
         self._now = Standings(*map(np.array, numbers))
 
@@ -105,7 +105,7 @@ class Race(Driver):
 
     def _turn_is_over(self, turn: int, latest_steps: int) -> bool:
         now, entrant = self._now, self._entrants[turn]
-        if now.steps - latest_steps < self._opening:
-            return bool(now.steps >= self._opening)
+        if now.steps - latest_steps < self._head_start:
+            return bool(now.steps >= self._head_start)
         patience = entrant.patience_once_failing if now.ends_early[turn] else entrant.patience
         return bool(now.idle >= patience * 2.0 ** now.wins[turn])

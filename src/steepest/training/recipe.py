@@ -10,7 +10,7 @@ from steepest.methods.declare import PYTHON_OBJECT, Method
 from steepest.policy import shapes
 from steepest.policy.controller import ControllerActor
 from steepest.policy.policy import Policy
-from steepest.policy.shapes import MLP, Linear
+from steepest.policy.shapes import Shape
 from steepest.tasks.base import Task
 from steepest.tasks.fingerprint import fingerprint
 
@@ -19,7 +19,7 @@ from steepest.tasks.fingerprint import fingerprint
 class Recipe:
     task: Task
     method: Method
-    policy: Linear | MLP | Policy | None
+    policy: Shape | Policy | None
     steps: int | None
     target: float | None
     seed: int
@@ -36,7 +36,7 @@ class Recipe:
 
     def to_json(self) -> dict[str, Any]:
         policy: Any = self.policy
-        if isinstance(policy, Linear | MLP):
+        if isinstance(policy, Shape):
             policy = shapes.to_json(policy)
         return {
             "task": self.task.identity(),
@@ -72,11 +72,11 @@ def stored_sizes(stored: Mapping[str, Any], method: Method) -> Mapping[str, floa
     return {name: getattr(sized, name) for name in stored["gpu"]}
 
 
-def stored_shape(stored: Mapping[str, Any] | None) -> Linear | MLP | None:
+def stored_shape(stored: Mapping[str, Any] | None) -> Shape | None:
     return None if stored is None else shapes.from_json(stored)
 
 
-def check_same_start(stored: str | None, policy: Linear | MLP | Policy | None) -> None:
+def check_same_start(stored: str | None, policy: Shape | Policy | None) -> None:
     if stored != start_fingerprint(policy):
         raise SteepestError(
             "This run began from another policy: its weights, or the Controller's function, memory, bounds "

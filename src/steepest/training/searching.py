@@ -131,8 +131,11 @@ class SearchDriver(Driver):
         """Candidates that run away must not set the inputs' scale, so only the better half count.
 
         ARS is the exception: its candidates stay close together, and it is defined on all that they see.
+        Moving an input's centre changes what its products mean, so with those the first moments are kept.
         """
-        if inputs := episodes.inputs:
+        actor = self._start.actor
+        is_settled = isinstance(actor, Network) and actor.products and self._moments.variance.all()
+        if (inputs := episodes.inputs) and not is_settled:
             if not isinstance(self._settings, ARS):
                 fitness = self._by_candidate(episodes.fitness()).mean(axis=1)
                 inputs = inputs._replace(count=inputs.count * np.repeat(fitness >= np.median(fitness), self._copies))

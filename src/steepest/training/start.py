@@ -10,14 +10,14 @@ from steepest.errors import unknown
 from steepest.policy.controller import ControllerActor
 from steepest.policy.network import Network, Weights
 from steepest.policy.policy import Policy
-from steepest.policy.shapes import MLP, Linear
+from steepest.policy.shapes import MLP, Bilinear, Linear, Shape
 from steepest.tasks.base import Task
 from steepest.tasks.policies import as_policy, network_for
 
 PolicyLike: TypeAlias = Any
-"""A kind ("linear", "mlp", `Linear`, `MLP`), a `Controller`, a policy or its path, or a gain K for u = -Kx."""
+"""A kind (a `Shape`, or its name in `SHAPES`), a `Controller`, a policy or its path, or a gain K for u = -Kx."""
 
-SHAPES: dict[str, Linear | MLP] = {"linear": Linear(), "mlp": MLP()}
+SHAPES: dict[str, Shape] = {"linear": Linear(), "bilinear": Bilinear(), "mlp": MLP()}
 
 
 class Start(NamedTuple):
@@ -27,9 +27,9 @@ class Start(NamedTuple):
     warm: bool
 
 
-def interpret(policy: PolicyLike, task: Task) -> Linear | MLP | Policy | None:
+def interpret(policy: PolicyLike, task: Task) -> Shape | Policy | None:
     """A kind of network to start afresh, a policy to start from, or None to let the method choose."""
-    if policy is None or isinstance(policy, Linear | MLP):
+    if policy is None or isinstance(policy, Shape):
         return policy
     if isinstance(policy, str) and policy.lower() in SHAPES:
         return SHAPES[policy.lower()]
@@ -38,7 +38,7 @@ def interpret(policy: PolicyLike, task: Task) -> Linear | MLP | Policy | None:
     return as_policy(policy, task)
 
 
-def fresh(shape: Linear | MLP, task: Task, seed: int) -> Start:
+def fresh(shape: Shape, task: Task, seed: int) -> Start:
     network = network_for(shape, task)
     weights = network.initial(seeds.generator(seed, seeds.Purpose.START))
     if scales := task.natural_scales():

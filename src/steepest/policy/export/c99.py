@@ -38,7 +38,7 @@ class Footprint(NamedTuple):
 
 def footprint(policy: Policy) -> Footprint:
     network = network_of(policy)
-    stack = network.input_size + sum(network.hidden) + network.actions.outputs + network.actions.size
+    stack = network.shapes[0][0] + sum(network.hidden) + network.actions.outputs + network.actions.size
     remembered = network.input_size - network.observations.size
     flash = sum(table.size for table in _tables(policy).values())
     return Footprint(_FLOAT * flash, _FLOAT * stack, _FLOAT * (remembered + 1) if remembered else 0)

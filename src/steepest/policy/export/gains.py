@@ -18,7 +18,7 @@ _SHOWN = 400  # Any more numbers would scroll off the screen.
 
 def has_gains(policy: Policy) -> bool:
     actor = policy.actor
-    return not isinstance(actor, Network) or not (actor.hidden or actor.actions.logits)
+    return not isinstance(actor, Network) or (actor.is_linear and not actor.actions.logits)
 
 
 def to_json(policy: Policy) -> str:

@@ -92,8 +92,11 @@ def _window(graph: _Graph, network: Network, constants: Constants) -> str:
 def _choose(graph: _Graph, network: Network, constants: Constants, window: str) -> str:
     """The network's flat action: legal Box elements, then the index of each choice."""
     x = graph("Mul", graph("Sub", graph("Sub", window, constants.centre), constants.centre_rest), constants.gain)
-    if network.hidden:
+    if not network.is_linear:
         x = graph("Clip", x, np.float32(-INPUT_LIMIT), np.float32(INPUT_LIMIT))
+    if len(network.pairs[0]):
+        factors = [graph("Gather", x, inputs.astype(np.int64), axis=1) for inputs in network.pairs]
+        x = graph("Concat", x, graph("Mul", *factors), axis=1)
     for depth, (matrix, bias) in enumerate(constants.layers):
         x = graph("Gemm", graph("Tanh", x) if depth else x, matrix, bias)
     if network.actions.logits:
