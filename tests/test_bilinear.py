@@ -61,17 +61,17 @@ def test_the_opening_swings_a_pendulum_up():
 
 
 def test_a_small_budget_is_not_spent_on_it():
-    run = steepest.train(**JOB, target=0, steps=590_000, callback=interrupt_at(1))
+    run = steepest.train(**JOB, target=0, steps=790_000, callback=interrupt_at(1))
     assert str(run.policy.actor) == "linear"
 
 
 def test_a_run_resumes_exactly_within_and_after_an_opening_that_fails(tmp_path):
-    job = JOB | {"target": 0, "steps": 600_000}
-    unbroken = steepest.train(**job, callback=interrupt_at(26))
+    job = JOB | {"target": 0, "steps": 800_000}
+    unbroken = steepest.train(**job, callback=interrupt_at(34))
     steps = np.diff([0] + [row["steps"] for row in unbroken.history])
-    assert steps.tolist().count(12_800) == 300_000 // 12_800
-    for stop_at in (5, 23, 24):
+    assert steps.tolist().count(12_800) == 400_000 // 12_800
+    for stop_at in (5, 31, 32):
         steepest.train(**job, out=tmp_path / str(stop_at), callback=interrupt_at(stop_at))
-        resumed = steepest.resume(tmp_path / str(stop_at), callback=interrupt_at(26))
+        resumed = steepest.resume(tmp_path / str(stop_at), callback=interrupt_at(34))
         assert (resumed.score, resumed.steps) == (unbroken.score, unbroken.steps)
         assert np.array_equal(resumed.last_policy.params, unbroken.last_policy.params)

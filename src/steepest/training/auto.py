@@ -21,7 +21,7 @@ SEARCHABLE = 40
 """Up to this many parameters, a search over them competes with a gradient through the actions."""
 
 _HEAD_START = 10_000
-_OPENER_STEPS, _OPENER_PARAMETERS = 300_000, 12
+_OPENER_STEPS, _OPENER_PARAMETERS = 400_000, 12
 
 
 def choose(task: Task, policy: Shape | Policy | None, has_target: bool = False) -> list[tuple[Method, Shape | Policy]]:
