@@ -48,7 +48,8 @@ def _openers(task: Task) -> list[tuple[Method, Shape | Policy]]:
 
     It takes ten times the learner's steps and finds a rougher policy, so it is only worth trying for a target.
     """
-    if not task.fastest().cheap or task.horizon > 1000 or network_for(Bilinear(), task).size > _OPENER_PARAMETERS:
+    has_few_products = task.observations.size > 1 and network_for(Bilinear(), task).size <= _OPENER_PARAMETERS
+    if not (task.fastest().cheap and task.horizon <= 1000 and has_few_products):
         return []
     return [(CMA(sigma=1.0, population=16, episodes=min(max(800 // task.horizon, 1), 8)), Bilinear())]
 
