@@ -18,9 +18,9 @@ from benchmarks.tables import each, table, verdict
 
 SEEDS = (100, 101, 102)
 # A budget that gets the largest sizes, a return to stop at, and the steps a second to reach.
-GOALS = {"es": (1.1e11, -200, 500e6), "trpo": (3e8, None, 10e6)}
+GOALS = {"trpo": (5.3e8, None, 10e6), "es": (2.1e11, -200, 500e6)}
 LEAST = {"es": 2.1e8, "trpo": 4.2e6}  # About the least budgets that go to a GPU.
-SMALL = (("Pendulum-v1", "auto", 2e4), ("CartPole-v1", "trpo", 5e4), ("Hopper-v5", "trpo", 5e4))
+SMALL = (("Pendulum-v1", "auto", 2e4), ("CartPole-v1", "trpo", 5e4), ("FrozenLake-v1", "trpo", 5e4))
 
 
 def train(task, method, steps, seed, cache, gpu, target):

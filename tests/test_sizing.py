@@ -43,8 +43,8 @@ def test_small_updates_stay_on_the_cpu_whatever_the_budget(method):
 def test_sizes_grow_with_the_budget_and_leave_enough_iterations(steps):
     search, learner = sizes_for("es", steps), sizes_for("trpo", steps)
     episodes = search["population"] * search["episodes"]
-    assert min(steps / 2, 2**18 * 200 * 2000) <= episodes * 200 * 2000 <= steps
-    assert min(steps / 2, 2**19 * 500) <= learner["batch"] * 500 <= steps
+    assert min(steps / 2, 2**19 * 200 * 2000) <= episodes * 200 * 2000 <= steps
+    assert min(steps / 2, 2**20 * 500) <= learner["batch"] * 500 <= steps
     assert learner["batch"] % learner["slots"] == 0
 
 
@@ -54,7 +54,7 @@ def test_a_comparison_can_ask_beforehand():
 
 
 def test_a_larger_population_takes_longer_steps_only_where_parameters_outnumber_it():
-    assert sizes_for("es", 10**12) == {"population": 128, "step_size": 4, "episodes": 2048}
+    assert sizes_for("es", 10**12) == {"population": 128, "step_size": 4, "episodes": 4096}
     assert sizes_for("es", 10**12, steepest.Linear()) == {"population": 1024, "episodes": 256}
 
 

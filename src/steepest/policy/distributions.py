@@ -49,6 +49,8 @@ def entropy(xp: Namespace, p: Distribution) -> Array:
 def unit_noise(rng: np.random.Generator, actions: Actions, *shape: int) -> Array:
     """Noise for which `mode(outputs + spread * noise)` is a sample: Gaussian, then Gumbel for logits."""
     gaussian = rng.standard_normal((*shape, actions.continuous), np.float32)
+    if not actions.logits:
+        return gaussian
     gumbel = rng.gumbel(size=(*shape, actions.outputs - actions.continuous))
     return np.concatenate([gaussian, gumbel], axis=-1, dtype=np.float32)
 

@@ -143,7 +143,8 @@ class SearchDriver(Driver):
 
     def _by_candidate(self, outcomes: Array) -> Array:
         """`[candidates, scenarios]`, from one value for each episode of each round."""
-        return np.hstack(outcomes.reshape(-1, self._search.population, self._scenarios))
+        population = self._search.population
+        return outcomes.reshape(-1, population, self._scenarios).swapaxes(0, 1).reshape(population, -1)
 
     def _survival_bonus(self, episodes: Episodes) -> float:
         """What a step pays for nothing. Left in, it teaches a search to stand still.
@@ -153,7 +154,7 @@ class SearchDriver(Driver):
         """
         if self._settings.survival_bonus is not None:
             return self._settings.survival_bonus
-        if self._start.warm or self._rollouts.task.termination != "neutral":
+        if self._start.warm or self._rollouts.task.termination != "neutral" or self._first_pay <= 0:
             return 0.0
         pay = float(np.median(episodes.returns / episodes.lengths))
         if math.isnan(self._first_pay):

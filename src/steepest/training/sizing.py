@@ -34,7 +34,7 @@ _STEP_WORK_AT_ONCE = 1e6  # Less, and launching a step's kernels takes longer th
 _UPDATE_WORK = 1e9  # The same for an update.
 
 # Rows times the widest layer, which bounds the GPU's memory.
-_GENERATION_NUMBERS, _BATCH_NUMBERS, _LEAST_WIDTH = 2**24, 2**25, 64
+_GENERATION_NUMBERS, _BATCH_NUMBERS, _LEAST_WIDTH = 2**25, 2**26, 64
 _POPULATION_NUMBERS, _MOST_CANDIDATES = 2**20, 1024  # Candidates are drawn on the host, while the GPU waits.
 _LEAST_SCENARIOS = 16  # A fixed number replaces the rounds that noise would add, so it must be as many.
 _SLOT_STEPS, _MINIBATCHES, _MOST_MINIBATCH, _CRITIC_STEPS = 128, 8, 8192, 64
