@@ -126,7 +126,7 @@ def measure_efficiency():
     results = {"tasks": {}, "megabytes": sizes}
     for task in EFFICIENCY:
         launch.train(task, 0, "--steps", 1024)  # Fills the compilation cache.
-        run = launch.train(task, SEEDS[0], "--steps", 300_000)
+        run = launch.train(task, SEEDS[0], "--steps", 150_000)
         rate, share = _collecting(task, run["policy"])
         results["tasks"][task] = {"rate": rate, "share": share, "busy": run["busy"], "training": run["rate"]}
         if task == "HalfCheetah-v5":
