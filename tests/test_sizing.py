@@ -55,7 +55,7 @@ def test_a_comparison_can_ask_beforehand():
 
 def test_a_larger_population_takes_longer_steps_only_where_parameters_outnumber_it():
     assert sizes_for("es", 10**12) == {"population": 128, "step_size": 4, "episodes": 4096}
-    assert sizes_for("es", 10**12, steepest.Linear()) == {"population": 1024, "episodes": 256}
+    assert sizes_for("es", 10**12, steepest.Linear()) == {"population": 1024, "episodes": 512}
 
 
 def test_a_wide_policy_gets_fewer_rows():
