@@ -12,7 +12,7 @@ import numpy as np
 import steepest
 from benchmarks import cma_functions, environments, launch
 from benchmarks.tables import table, verdict
-from steepest import seeds
+from steepest.core import seeds
 from steepest.rollouts import open_rollouts
 from steepest.tasks.resolve import resolve
 

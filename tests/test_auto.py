@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import steepest
-from steepest.methods.pathwise import Pathwise, Scale
+from steepest.methods.off_policy.dpg import Pathwise, Scale
 from steepest.policy import normaliser
 from steepest.tasks.policies import network_for
 from steepest.tasks.resolve import resolve

@@ -9,7 +9,7 @@ from probes import python
 
 from steepest import cli
 from steepest.cli import train as train_command
-from steepest.methods.catalogue import METHODS
+from steepest.methods.registry import METHODS
 
 QUICK = "--method ars --set directions=4 --steps 1_000 --env-arg max_episode_steps=10"
 TASK_FILE = """

@@ -21,9 +21,9 @@ from gymnasium.wrappers import TimeLimit
 from probes import Point, limited, python, same_weights
 
 import steepest
-from steepest.comparison import jobs, workers
-from steepest.comparison.entries import default_entries, entries_for
-from steepest.comparison.jobs import Job, Key
+from steepest.analysis.comparison import jobs, workers
+from steepest.analysis.comparison.entries import default_entries, entries_for
+from steepest.analysis.comparison.jobs import Job, Key
 from steepest.rollouts.cluster import pack
 from steepest.tasks.resolve import resolve
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from steepest.comparison import report, scoring, statistics
-from steepest.comparison.jobs import Key, Outcome, Scores
-from steepest.comparison.result import Comparison
-from steepest.comparison.terms import Arena, Terms
+from steepest.analysis.comparison import report, scoring, statistics
+from steepest.analysis.comparison.jobs import Key, Outcome, Scores
+from steepest.analysis.comparison.result import Comparison
+from steepest.analysis.comparison.terms import Arena, Terms
 
 SHAPES = {
     "normal": lambda rng, shape: rng.normal(size=shape),

@@ -17,7 +17,7 @@ from probes import Point, Probe, assert_same_run, limited, python, same_weights
 import steepest
 from steepest import SteepestError
 from steepest.policy import distributions
-from steepest.policy.controller import ControllerActor
+from steepest.policy.actors.controller import ControllerActor
 from steepest.rollouts import open_rollouts
 from steepest.tasks.policies import network_for
 from steepest.tasks.resolve import resolve
@@ -78,7 +78,7 @@ def test_episodes_have_their_true_length_and_raw_return(train):
 
 
 def test_an_endless_episode_is_cut_at_a_stated_cap(monkeypatch):
-    monkeypatch.setattr("steepest.tasks.environment.EPISODE_CAP", 50)
+    monkeypatch.setattr("steepest.tasks.gym.task.EPISODE_CAP", 50)
     run = search(lambda: Probe(np.inf), steps=600)
     assert run.score == 50 and run.steps <= 600 and "cut at 50 steps" in run.notes[0]
 

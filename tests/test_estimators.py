@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import steepest
-from steepest.batch import Batch
+from steepest.core.batch import Batch
 from steepest.estimators import returns
 from steepest.estimators.score import centred_ranks, mean_of_others
-from steepest.methods.searches.gradient import gaussian_gradient
+from steepest.methods.search.gradient import gaussian_gradient
 from steepest.rollouts import open_rollouts
 from steepest.tasks import lqr
 from steepest.training import start

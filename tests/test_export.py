@@ -15,9 +15,9 @@ import pytest
 from gymnasium import spaces
 
 import steepest
-from steepest.policy.controller import ControllerActor
+from steepest.policy.actors.controller import ControllerActor
+from steepest.policy.actors.network import Network, Weights
 from steepest.policy.export import c99, gains
-from steepest.policy.network import Network, Weights
 from steepest.policy.spaces import Actions, Observations, Space
 
 STRICT = ["-std=c99", "-Wall", "-Wextra", "-Wdouble-promotion", "-Werror", "-pedantic", "-Wconversion", "-Wshadow"]

@@ -10,8 +10,8 @@ import pytest
 from probes import Probe, python
 
 import steepest
-from steepest.tasks import copying
-from steepest.tasks.fingerprint import fingerprint
+from steepest.tasks.gym import copying
+from steepest.tasks.identity import fingerprint
 from steepest.tasks.resolve import resolve
 
 
@@ -130,7 +130,7 @@ def test_code_without_source_is_known_by_its_instructions():
 
 def test_another_process_gets_the_same_fingerprint(tmp_path):
     (tmp_path / "step").write_bytes(copying.dumps(closure()))
-    code = "import pickle, steepest.tasks.fingerprint as f; print(f.fingerprint(pickle.load(open(0, 'rb'))))"
+    code = "import pickle, steepest.tasks.identity as f; print(f.fingerprint(pickle.load(open(0, 'rb'))))"
     with (tmp_path / "step").open("rb") as file:
         finished = python("-c", code, stdin=file, cwd=Path(__file__).parent)
     assert finished.stdout.strip() == fingerprint(closure()), finished.stderr

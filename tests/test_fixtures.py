@@ -10,7 +10,7 @@ import pytest
 from fixtures import generate
 
 import steepest
-from steepest import storage
+from steepest.core import storage
 
 FOLDERS = sorted((Path(__file__).parent / "fixtures").glob("format-*"))
 

@@ -13,8 +13,8 @@ from probes import Point, assert_same_run, limited, python, same_weights
 
 import steepest
 from steepest import MLP, PPO, TRPO
+from steepest.core.runtime import has_gpu
 from steepest.rollouts import open_rollouts
-from steepest.runtime import has_gpu
 from steepest.tasks.resolve import resolve
 from steepest.training import api, assembly
 

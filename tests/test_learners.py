@@ -7,9 +7,9 @@ import pytest
 from probes import Point, Probe, limited
 
 import steepest
-from steepest.methods.natural import Natural
+from steepest.core.runtime import jax_scope
+from steepest.methods.on_policy.natural import Natural
 from steepest.rollouts import open_rollouts
-from steepest.runtime import jax_scope
 from steepest.tasks.resolve import resolve
 from steepest.training import start
 from steepest.training.learning import learner_for

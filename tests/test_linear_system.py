@@ -12,8 +12,9 @@ import scipy.sparse
 
 import steepest
 from steepest import LinearSystem, SteepestError
-from steepest.policy.network import Weights
-from steepest.tasks import linear_sources, lqr
+from steepest.policy.actors.network import Weights
+from steepest.tasks import lqr
+from steepest.tasks.linear import sources as linear_sources
 from steepest.tasks.policies import network_for
 from steepest.tasks.resolve import resolve
 

@@ -11,7 +11,7 @@ import scipy.optimize
 import threadpoolctl
 
 from steepest import LinearSystem, SteepestError
-from steepest.runtime import jax_scope
+from steepest.core.runtime import jax_scope
 from steepest.tasks import lqr
 from steepest.tasks.resolve import resolve
 

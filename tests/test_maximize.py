@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import steepest
-from steepest import SteepestError, trees
+from steepest import SteepestError
+from steepest.core import trees
 
 SEARCHES = ["cma", "es", "ars", "fd", "ga", "uniform"]
 PEAK = np.array([1.0, -2.0])

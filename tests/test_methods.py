@@ -9,7 +9,7 @@ from gymnasium import spaces
 from probes import Point, Probe, assert_same_run, limited, same_weights
 
 import steepest
-from steepest.methods.catalogue import METHODS
+from steepest.methods.registry import METHODS
 
 SMALL = {"batch": 200, "slots": 10, "critic_width": 16}
 LEARNERS = {

@@ -3,7 +3,7 @@ import mujoco
 import numpy as np
 
 import steepest
-from steepest.tasks.mujoco_timers import untimed
+from steepest.tasks.mujoco.timers import untimed
 
 
 def stepped(model):

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from steepest.batch import Batch
+from steepest.core.batch import Batch
+from steepest.core.runtime import jax_scope
 from steepest.estimators import action_value, critic, replay
-from steepest.runtime import jax_scope
 
 
 def batch_of(rewards, terminated, first=0.0):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import steepest
-from steepest import seeds
+from steepest.core import seeds
 from steepest.policy import distributions
 from steepest.rollouts import open_rollouts
 from steepest.tasks.policies import network_for

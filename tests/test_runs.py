@@ -15,7 +15,8 @@ import safetensors.numpy
 from probes import Point, assert_same_run, limited, same_weights
 
 import steepest
-from steepest import SteepestError, storage
+from steepest import SteepestError
+from steepest.core import storage
 from steepest.training.folder import RunFolder
 
 SEARCH = steepest.ARS(directions=2, episodes=1)

@@ -13,9 +13,9 @@ from probes import Point, assert_same_run, limited, python
 
 import steepest
 from steepest import CMA, ES, MLP, PPO, TRPO
-from steepest.methods.catalogue import settings_for
+from steepest.core.runtime import jax_scope
+from steepest.methods.registry import settings_for
 from steepest.rollouts import open_rollouts
-from steepest.runtime import jax_scope
 from steepest.tasks.resolve import resolve
 from steepest.training import api, assembly, sizing
 
@@ -153,6 +153,8 @@ def test_the_hosts_choices_of_device_and_precision_stand():
     [("", "None"), ("let_first_job_decide()", "cpu"), ("let_first_job_decide(); import jax", "None")],
 )
 def test_only_steepests_own_process_gives_up_the_gpu(before, platforms):
-    code = f"from steepest.runtime import *\n{before}\nforgo_gpu(False)\nimport jax\nprint(jax.config.jax_platforms)"
+    code = (
+        f"from steepest.core.runtime import *\n{before}\nforgo_gpu(False)\nimport jax\nprint(jax.config.jax_platforms)"
+    )
     env = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
     assert python("-c", code, env=env).stdout.strip() == platforms

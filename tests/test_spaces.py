@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from probes import Probe, same_weights
 
 import steepest
-from steepest import SteepestError, storage
+from steepest import SteepestError
+from steepest.core import storage
 from steepest.policy import normaliser
-from steepest.policy.network import Network
+from steepest.policy.actors.network import Network
 from steepest.policy.spaces import Actions, Observations, Space
 
 shapes = st.sampled_from([(), (1,), (3,), (2, 2), (1, 2, 1)])

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 import steepest
 from steepest.estimators import metrics
 from steepest.estimators.step import backtrack, conjugate_gradient
-from steepest.methods.natural import Natural
-from steepest.methods.on_policy import Samples
+from steepest.methods.on_policy.base import Samples
+from steepest.methods.on_policy.natural import Natural
 from steepest.policy import distributions
+from steepest.policy.actors.network import Network
 from steepest.policy.distributions import Distribution
-from steepest.policy.network import Network
 from steepest.policy.spaces import Actions, Observations, Space
 from steepest.tasks import lqr
 from steepest.tasks.resolve import resolve

@@ -11,7 +11,7 @@ from probes import Point, Probe, limited, python
 
 import steepest
 from steepest import SteepestError
-from steepest.study.subject import NOISY, PLAIN, SMOOTHED
+from steepest.analysis.gradients.subject import NOISY, PLAIN, SMOOTHED
 from steepest.tasks.policies import as_policy
 
 NAME = "<b>=plant</b>"

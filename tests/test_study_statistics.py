@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pytest
 
-from steepest.errors import SteepestError
-from steepest.study import plan, statistics
-from steepest.study.sampling import Estimator, Group, Sample, Sampler, gather
+from steepest.analysis.gradients import plan, statistics
+from steepest.analysis.gradients.sampling import Estimator, Group, Sample, Sampler, gather
+from steepest.core.errors import SteepestError
 
 SIZE = 200
 TRUTH = np.eye(SIZE)[0]

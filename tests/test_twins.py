@@ -10,7 +10,7 @@ from scipy import stats
 
 from steepest import MLP
 from steepest.rollouts import open_rollouts
-from steepest.tasks.environment import EnvironmentTask
+from steepest.tasks.gym.task import EnvironmentTask
 from steepest.tasks.policies import network_for
 from steepest.tasks.resolve import resolve
 

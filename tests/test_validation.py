@@ -5,7 +5,7 @@ import types
 import numpy as np
 import pytest
 
-from steepest.batch import Episodes
+from steepest.core.batch import Episodes
 from steepest.training.driver import Candidate
 from steepest.training.validation import Validator
 

@@ -4,9 +4,9 @@ import numpy as np
 
 from benchmarks.claims import tools
 from benchmarks.claims.page import Finding, Section, band, number, panels, percent, slope
-from steepest.methods.searches.gradient import gaussian_gradient
+from steepest.core.trees import Array
+from steepest.methods.search.gradient import gaussian_gradient
 from steepest.tasks import lqr
-from steepest.trees import Array
 
 
 def draw(rng: np.random.Generator, count: int, z: Array, sigma: float) -> tuple[Array, Array]:

@@ -8,13 +8,13 @@ import numpy as np
 import steepest
 from benchmarks.claims import tools
 from benchmarks.claims.page import Finding, Section, band, number, panels, percent, slope
-from steepest import seeds
-from steepest.batch import Episodes
-from steepest.study import exact, statistics, wording
-from steepest.study.actions import NoisyActions, Weighting
-from steepest.study.parameters import Independent, Mirrored
-from steepest.study.subject import PLAIN, SMOOTHED, Subject
-from steepest.trees import Array
+from steepest.analysis.gradients import exact, statistics, wording
+from steepest.analysis.gradients.actions import NoisyActions, Weighting
+from steepest.analysis.gradients.parameters import Independent, Mirrored
+from steepest.analysis.gradients.subject import PLAIN, SMOOTHED, Subject
+from steepest.core import seeds
+from steepest.core.batch import Episodes
+from steepest.core.trees import Array
 
 STABLE_GAIN = np.array([[0.2, 0.8]])  # For the double integrator; well short of the best.
 GROUP = 16

@@ -10,17 +10,17 @@ import numpy as np
 from benchmarks.claims import tools
 from benchmarks.claims.page import Finding, Section, band, number, panels, percent
 from steepest import MLP, NPG, Policy, trust_region_step
+from steepest.analysis.gradients.subject import Subject
+from steepest.core.runtime import jax_scope
+from steepest.core.trees import Array
 from steepest.estimators import metrics, returns
-from steepest.methods.natural import Natural
-from steepest.methods.on_policy import Samples
+from steepest.methods.on_policy.base import Samples
+from steepest.methods.on_policy.natural import Natural
 from steepest.policy import distributions
 from steepest.rollouts import open_rollouts
-from steepest.runtime import jax_scope
-from steepest.study.subject import Subject
 from steepest.tasks.base import Task
 from steepest.tasks.resolve import resolve
 from steepest.training import start
-from steepest.trees import Array
 
 _FIXED = {"initial_std": 0.5, "learn_std": False, "schedule": "constant", **tools.WHOLE_EPISODES}
 

@@ -6,8 +6,8 @@ from scipy.stats import mannwhitneyu
 from benchmarks.claims import tools
 from benchmarks.claims.page import Finding, Section, band, panels, percent
 from steepest import ARS, REINFORCE, LinearSystem, Nominal
+from steepest.core.trees import Array
 from steepest.tasks import lqr
-from steepest.trees import Array
 
 NOMINAL, SEARCH, GRADIENT = "nominal control", "random search", "policy gradient"
 DEFAULTS = {f"{SEARCH}, defaults": ARS(), f"{GRADIENT}, defaults": REINFORCE()}

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from steepest import Linear, LinearSystem, Policy
+from steepest.analysis.gradients.sampling import Sample, Sampler, gather
+from steepest.analysis.gradients.subject import Subject
+from steepest.core.trees import Array
 from steepest.methods.declare import Method
 from steepest.rollouts import open_rollouts
-from steepest.study.sampling import Sample, Sampler, gather
-from steepest.study.subject import Subject
 from steepest.tasks import lqr
 from steepest.tasks.base import Task
 from steepest.tasks.resolve import resolve
 from steepest.training import assembly, start
 from steepest.training.start import Start
-from steepest.trees import Array
 
 FIRST_SEED = 100  # Lower seeds were used to choose settings.
 WHOLE_EPISODES = {"weighting": "to_go", "baseline": "time"}

@@ -7,8 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from steepest.comparison.api import compare as compare
-    from steepest.errors import SteepestError as SteepestError
+    from steepest.analysis.comparison.api import compare as compare
+    from steepest.analysis.gradients.api import gradients as gradients
+    from steepest.core.errors import SteepestError as SteepestError
     from steepest.estimators.metrics import fisher_product as fisher_product
     from steepest.estimators.metrics import hessian_product as hessian_product
     from steepest.estimators.metrics import sampled_fisher_product as sampled_fisher_product
@@ -16,34 +17,33 @@ if TYPE_CHECKING:
     from steepest.estimators.step import trust_region_step as trust_region_step
     from steepest.evaluation import evaluate as evaluate
     from steepest.evaluation import sweep as sweep
-    from steepest.methods.catalogue import Auto as Auto
-    from steepest.methods.catalogue import Nominal as Nominal
-    from steepest.methods.learner_settings import NPG as NPG
-    from steepest.methods.learner_settings import PPO as PPO
-    from steepest.methods.learner_settings import REINFORCE as REINFORCE
-    from steepest.methods.learner_settings import TRPO as TRPO
-    from steepest.methods.pathwise_settings import DPG as DPG
-    from steepest.methods.search_settings import ARS as ARS
-    from steepest.methods.search_settings import CMA as CMA
-    from steepest.methods.search_settings import ES as ES
-    from steepest.methods.search_settings import FD as FD
-    from steepest.methods.search_settings import GA as GA
-    from steepest.methods.search_settings import Uniform as Uniform
+    from steepest.methods.off_policy.settings import DPG as DPG
+    from steepest.methods.on_policy.settings import NPG as NPG
+    from steepest.methods.on_policy.settings import PPO as PPO
+    from steepest.methods.on_policy.settings import REINFORCE as REINFORCE
+    from steepest.methods.on_policy.settings import TRPO as TRPO
+    from steepest.methods.registry import Auto as Auto
+    from steepest.methods.registry import Nominal as Nominal
+    from steepest.methods.search.settings import ARS as ARS
+    from steepest.methods.search.settings import CMA as CMA
+    from steepest.methods.search.settings import ES as ES
+    from steepest.methods.search.settings import FD as FD
+    from steepest.methods.search.settings import GA as GA
+    from steepest.methods.search.settings import Uniform as Uniform
     from steepest.optimization import maximize as maximize
     from steepest.optimization import search as search
-    from steepest.policy.controller import Controller as Controller
+    from steepest.policy.actors.controller import Controller as Controller
     from steepest.policy.export import export as export
     from steepest.policy.loading import load as load
     from steepest.policy.policy import Policy as Policy
     from steepest.policy.shapes import MLP as MLP
     from steepest.policy.shapes import Bilinear as Bilinear
     from steepest.policy.shapes import Linear as Linear
-    from steepest.study.api import gradients as gradients
-    from steepest.tasks.linear import LinearSystem as LinearSystem
-    from steepest.tasks.linearization import linearize as linearize
-    from steepest.tasks.mujoco_simulations import Push as Push
-    from steepest.tasks.mujoco_task import MujocoTask as MujocoTask
-    from steepest.tasks.plant import Plant as Plant
+    from steepest.tasks.linear.linearization import linearize as linearize
+    from steepest.tasks.linear.system import LinearSystem as LinearSystem
+    from steepest.tasks.mujoco.simulations import Push as Push
+    from steepest.tasks.mujoco.task import MujocoTask as MujocoTask
+    from steepest.tasks.plant.task import Plant as Plant
     from steepest.training.api import resume as resume
     from steepest.training.api import train as train
     from steepest.training.run import Run as Run
@@ -51,28 +51,28 @@ if TYPE_CHECKING:
 __version__ = "0.3.0"
 
 _EXPORTS = {
-    "comparison.api": ["compare"],
-    "errors": ["SteepestError"],
+    "analysis.comparison.api": ["compare"],
+    "core.errors": ["SteepestError"],
     "estimators.metrics": ["fisher_product", "hessian_product", "sampled_fisher_product"],
     "estimators.score": ["score_gradient"],
     "estimators.step": ["trust_region_step"],
     "evaluation": ["evaluate", "sweep"],
-    "methods.catalogue": ["Auto", "Nominal"],
-    "methods.learner_settings": ["NPG", "PPO", "REINFORCE", "TRPO"],
-    "methods.pathwise_settings": ["DPG"],
-    "methods.search_settings": ["ARS", "CMA", "ES", "FD", "GA", "Uniform"],
+    "methods.registry": ["Auto", "Nominal"],
+    "methods.on_policy.settings": ["NPG", "PPO", "REINFORCE", "TRPO"],
+    "methods.off_policy.settings": ["DPG"],
+    "methods.search.settings": ["ARS", "CMA", "ES", "FD", "GA", "Uniform"],
     "optimization": ["maximize", "search"],
-    "policy.controller": ["Controller"],
+    "policy.actors.controller": ["Controller"],
     "policy.export": ["export"],
     "policy.loading": ["load"],
     "policy.policy": ["Policy"],
     "policy.shapes": ["MLP", "Bilinear", "Linear"],
-    "study.api": ["gradients"],
-    "tasks.linear": ["LinearSystem"],
-    "tasks.linearization": ["linearize"],
-    "tasks.mujoco_simulations": ["Push"],
-    "tasks.mujoco_task": ["MujocoTask"],
-    "tasks.plant": ["Plant"],
+    "analysis.gradients.api": ["gradients"],
+    "tasks.linear.system": ["LinearSystem"],
+    "tasks.linear.linearization": ["linearize"],
+    "tasks.mujoco.simulations": ["Push"],
+    "tasks.mujoco.task": ["MujocoTask"],
+    "tasks.plant.task": ["Plant"],
     "training.api": ["resume", "train"],
     "training.run": ["Run"],
 }

@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from steepest.errors import SteepestError, checked_seed, finite_number, whole_number
+from steepest.core.errors import SteepestError, checked_seed, finite_number, whole_number
+from steepest.core.trees import Array
 from steepest.estimators.score import is_flat
-from steepest.methods import searches
-from steepest.methods.catalogue import METHODS, settings_for
+from steepest.methods import search as searches
 from steepest.methods.declare import Method
-from steepest.methods.search_settings import SearchMethod
-from steepest.methods.searches.noise import next_rounds
-from steepest.trees import Array
+from steepest.methods.registry import METHODS, settings_for
+from steepest.methods.search.noise import next_rounds
+from steepest.methods.search.settings import SearchMethod
 
 Bounds: TypeAlias = tuple[Any, Any]
 

@@ -6,8 +6,8 @@ import sys
 import typer
 
 from steepest.cli import compare, evaluate, export, gradients, listing, train
-from steepest.errors import SteepestError
-from steepest.runtime import let_first_job_decide, use_one_xla_thread
+from steepest.core.errors import SteepestError
+from steepest.core.runtime import let_first_job_decide, use_one_xla_thread
 
 app = typer.Typer(
     help="Turn a simulator into a controller by policy search.",

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from steepest.cli import options
-from steepest.errors import SteepestError
+from steepest.core.errors import SteepestError
 
 if TYPE_CHECKING:
-    from steepest.comparison.jobs import Key, Outcome
+    from steepest.analysis.comparison.jobs import Key, Outcome
 
 
 def compare(
@@ -44,7 +44,7 @@ def compare(
     as_json: options.Json = False,
 ) -> None:
     """Compare methods over many seeds, and give a verdict."""
-    from steepest.comparison import api
+    from steepest.analysis.comparison import api
 
     out = out or options.unused_folder(f"compare-{Path(tasks[0]).name}")
     try:

@@ -32,7 +32,7 @@ def evaluate(
 ) -> None:
     """Score a policy on unseen episodes."""
     from steepest import evaluation
-    from steepest.errors import SteepestError
+    from steepest.core.errors import SteepestError
     from steepest.evaluation import plots
     from steepest.evaluation import video as videos
     from steepest.policy.loading import NeedsController, load

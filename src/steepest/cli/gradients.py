@@ -26,7 +26,7 @@ def gradients(
     as_json: options.Json = False,
 ) -> None:
     """Measure how noisy each gradient estimator is on a task."""
-    from steepest.study import api
+    from steepest.analysis.gradients import api
 
     folder = out or options.unused_folder(f"{Path(task).name}-gradients")
     with options.stdout_reserved():

@@ -5,7 +5,7 @@ import inspect
 
 def list_all() -> None:
     """List the methods with their settings, and the built-in tasks."""
-    from steepest.methods.catalogue import METHODS
+    from steepest.methods.registry import METHODS
     from steepest.tasks.resolve import BUILT_IN
 
     print("Methods (--method NAME, --set KEY=VALUE). A setting shown as 'by task' adapts to the task.")

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
-from steepest.errors import SteepestError, whole_number
+from steepest.core.errors import SteepestError, whole_number
 
 TASK_HELP = "A Gymnasium id, file.py:name, a linear system's file, or a built-in task."
 
@@ -71,7 +71,7 @@ def stdout_reserved() -> Iterator[None]:
 
 
 def print_json(result: dict[str, Any]) -> None:
-    from steepest.storage import finite_or_null
+    from steepest.core.storage import finite_or_null
 
     print(json.dumps(finite_or_null(result)))
 

@@ -43,7 +43,7 @@ def train(
     as_json: options.Json = False,
 ) -> None:
     """Train a policy on a task."""
-    from steepest.methods.catalogue import settings_for
+    from steepest.methods.registry import settings_for
     from steepest.training import api
     from steepest.training.folder import FolderTaken
 
@@ -126,7 +126,7 @@ def _plain(value: Any) -> str:
 
 
 def _next_commands(run: "Run", task: str | None, controller: str | None, env_args: list[str]) -> list[str]:
-    from steepest.policy.network import Network
+    from steepest.policy.actors.network import Network
     from steepest.tasks.stored import is_inert, is_registered
 
     is_network = isinstance(run.policy.actor, Network)

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from steepest.core.trees import Array
 from steepest.estimators import critic
 from steepest.estimators.critic import Layers
-from steepest.trees import Array
 
 REACH = 24.0
 _BINS = np.linspace(-REACH, REACH, 48, dtype=np.float32)

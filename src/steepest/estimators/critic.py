@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from steepest import seeds
-from steepest.policy.network import orthogonal
-from steepest.trees import Array
+from steepest.core import seeds
+from steepest.core.trees import Array
+from steepest.policy.actors.network import orthogonal
 
 Layers: TypeAlias = list[tuple[Array, Array]]
 

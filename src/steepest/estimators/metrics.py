@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.flatten_util import ravel_pytree
 
-from steepest.trees import Array, Tree
+from steepest.core.trees import Array, Tree
 
 
 def identity(vector: Tree) -> Tree:

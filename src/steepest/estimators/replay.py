@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from steepest import seeds
-from steepest.batch import Batch
+from steepest.core import seeds
+from steepest.core.batch import Batch
+from steepest.core.trees import Array
 from steepest.estimators import returns
-from steepest.trees import Array
 
 _MAX_BYTES = 256 * 2**20
 

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from steepest.batch import Batch
+from steepest.core.batch import Batch
+from steepest.core.trees import Array
 from steepest.estimators.score import mean_of_others
-from steepest.trees import Array
 
 
 def gae(batch: Batch, values: Array, next_values: Array, gamma: float, lam: float) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from steepest.trees import Array, Namespace, Tree
+from steepest.core.trees import Array, Namespace, Tree
 
 _ROUNDING = 1e-12
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from steepest.errors import unknown
-from steepest.trees import Array, Tree
+from steepest.core.errors import unknown
+from steepest.core.trees import Array, Tree
 
 
 def trust_region_step(

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from steepest.policy.network import Network
-from steepest.trees import Array
+from steepest.core.trees import Array
+from steepest.policy.actors.network import Network
 
 _WIDEST = 128  # Beyond this many inputs, whitening a layer would cost more than its gradient.
 _REFINEMENTS = 9  # Enough for the condition number that damping allows at that width.

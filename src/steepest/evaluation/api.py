@@ -7,15 +7,15 @@ from typing import Any, TypeAlias
 import gymnasium
 import numpy as np
 
-from steepest import seeds
-from steepest.errors import SteepestError, checked_seed, whole_number
+from steepest.core import seeds
+from steepest.core.errors import SteepestError, checked_seed, whole_number
+from steepest.core.trees import Array
 from steepest.evaluation.playing import Player
 from steepest.evaluation.results import Evaluation, Sweep
 from steepest.evaluation.trajectory import Recording, Replays, Trajectory
 from steepest.rollouts.pieces import join_episodes
 from steepest.tasks.base import Task
 from steepest.tasks.resolve import TaskLike, resolve
-from steepest.trees import Array
 
 MAX_EPISODES = 1_000_000
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from steepest.trees import Array
+from steepest.core.trees import Array
 
 CONFIDENCE = 0.95
 

@@ -5,20 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from steepest import seeds
-from steepest.batch import Episodes
-from steepest.policy.callables import CallableActor
-from steepest.policy.controller import ControllerActor
-from steepest.policy.network import Actor, Weights
+from steepest.core import seeds
+from steepest.core.batch import Episodes
+from steepest.core.runtime import cores_for, one_blas_thread
+from steepest.core.trees import Array
+from steepest.policy.actors.callables import CallableActor
+from steepest.policy.actors.controller import ControllerActor
+from steepest.policy.actors.network import Actor, Weights
 from steepest.policy.policy import Policy
 from steepest.rollouts import Rollouts, open_rollouts
 from steepest.rollouts.host import HostRollouts
-from steepest.runtime import cores_for, one_blas_thread
 from steepest.tasks.base import Task
-from steepest.tasks.environment import EnvironmentTask
-from steepest.tasks.plant import Plant
+from steepest.tasks.gym.task import EnvironmentTask
+from steepest.tasks.plant.task import Plant
 from steepest.tasks.policies import as_policy
-from steepest.trees import Array
 
 _GROUP_BYTES = 2**27  # The most that one group's recorded steps may take.
 _GROUP_EPISODES = 1024

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from steepest import storage, trees
-from steepest.errors import SteepestError, import_extra, whole_number
+from steepest.core import storage, trees
+from steepest.core.errors import SteepestError, import_extra, whole_number
+from steepest.core.trees import Array
 from steepest.evaluation.trajectory import Trajectory, has_states
 from steepest.policy.spaces import element_names
 from steepest.tasks.base import Task
-from steepest.trees import Array
 
 if TYPE_CHECKING:
     from steepest.evaluation.results import Evaluation
@@ -62,7 +62,7 @@ def draw(result: "Evaluation", episode: int, path: str | Path | None) -> Any:
 def _curves(task: Task, trajectory: Trajectory) -> dict[str, tuple[Array, Array, bool]]:
     """Each panel's times, values, and whether each value is held until the next."""
     if task.path == "mujoco":
-        from steepest.tasks.mujoco_model import joint_state_names
+        from steepest.tasks.mujoco.model import joint_state_names
 
         names = [name for field in trajectory.states for name in joint_state_names(task.model, field)]  # type: ignore[attr-defined]
         states = _columns("state", trajectory.states, names)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from steepest.core.trees import Array
 from steepest.evaluation import paired
 from steepest.evaluation.paired import Difference, Verdict
 from steepest.evaluation.trajectory import Trajectory
 from steepest.tasks.base import Task
-from steepest.trees import Array
 
 _FAULTS_SHOWN = 3
 _VERDICTS = {

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from steepest import trees
-from steepest.batch import Episodes
-from steepest.errors import SteepestError
+from steepest.core import trees
+from steepest.core.batch import Episodes
+from steepest.core.errors import SteepestError
+from steepest.core.trees import Array
 from steepest.evaluation.playing import Player
-from steepest.policy.network import Network
+from steepest.policy.actors.network import Network
 from steepest.policy.spaces import Fields, is_one_hot
 from steepest.tasks.base import Task
-from steepest.tasks.plant import Plant
-from steepest.trees import Array
+from steepest.tasks.plant.task import Plant
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from steepest import storage
-from steepest.errors import SteepestError, import_extra, missing_extra
+from steepest.core import storage
+from steepest.core.errors import SteepestError, import_extra, missing_extra
+from steepest.core.trees import Array
 from steepest.evaluation.playing import Player
 from steepest.tasks.base import Simulations, Task
-from steepest.tasks.environment import EnvironmentTask
-from steepest.tasks.environment_simulations import Environments
-from steepest.trees import Array
+from steepest.tasks.gym.simulations import Environments
+from steepest.tasks.gym.task import EnvironmentTask
 
 FORMATS = (".gif", ".mp4")
 MAX_FRAMES = 1500  # A minute or more: a GIF is held in memory until it is whole.
@@ -109,7 +109,7 @@ def _robot_scene(task: Any) -> Iterator[Scene]:
     """Seen by the model's first camera, or else by one that follows its moving parts."""
     from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer
 
-    from steepest.tasks.mujoco_model import load_model, mujoco
+    from steepest.tasks.mujoco.model import load_model, mujoco
 
     _require_opengl()
     simulations, model = task.simulations(1, threads=1), load_model(task.model)

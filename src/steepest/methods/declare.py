@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
-from steepest.errors import SteepestError, unknown, whole_number
+from steepest.core.errors import SteepestError, unknown, whole_number
 
 PYTHON_OBJECT = "<Python object>"
 """Stands in a run's record for a setting that only code can supply."""

@@ -7,12 +7,12 @@ from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
-from steepest.batch import Batch, Moments
+from steepest.core.batch import Batch, Moments
+from steepest.core.trees import Array
 from steepest.estimators import returns
-from steepest.methods.learner_settings import LearnerMethod
+from steepest.methods.on_policy.settings import LearnerMethod
 from steepest.policy import distributions, normaliser
-from steepest.policy.network import INPUT_LIMIT, Network, Weights
-from steepest.trees import Array
+from steepest.policy.actors.network import INPUT_LIMIT, Network, Weights
 
 Info: TypeAlias = dict[str, Array]
 Settings = TypeVar("Settings", bound=LearnerMethod)

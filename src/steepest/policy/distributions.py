@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from steepest.core.trees import Array, Namespace
 from steepest.policy.spaces import Actions
-from steepest.trees import Array, Namespace
 
 
 class Distribution(NamedTuple):

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from steepest import storage
-from steepest.errors import SteepestError
+from steepest.core import storage
+from steepest.core.errors import SteepestError
 from steepest.policy import shapes
-from steepest.policy.controller import Controller, ControllerActor, Law, memory_from_json
-from steepest.policy.network import Network, Weights
+from steepest.policy.actors.controller import Controller, ControllerActor, Law, memory_from_json
+from steepest.policy.actors.network import Network, Weights
 from steepest.policy.policy import FILE_NAME, Policy
 from steepest.policy.spaces import Actions, Observations, Space
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from steepest.batch import Moments
-from steepest.trees import Array, Namespace
+from steepest.core.batch import Moments
+from steepest.core.trees import Array, Namespace
 
 _ROUNDING = 1e-7  # A spread this small beside the mean is float32 jitter, not signal.
 _USUAL_DEVIATION = 0.75  # Mean absolute deviation, in standard deviations. A Gaussian's is 0.8.

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from steepest import storage
-from steepest.errors import SteepestError
+from steepest.core import storage
+from steepest.core.errors import SteepestError
+from steepest.core.trees import Array
 from steepest.policy import distributions
-from steepest.policy.controller import ControllerActor
-from steepest.policy.network import Network, Weights
-from steepest.trees import Array
+from steepest.policy.actors.controller import ControllerActor
+from steepest.policy.actors.network import Network, Weights
 
 FILE_NAME = "policy.safetensors"
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeAlias
 
-from steepest.errors import SteepestError, whole_number
+from steepest.core.errors import SteepestError, whole_number
 
 MAX_HISTORY = 1000
 

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from steepest.errors import SteepestError, whole_number
-from steepest.trees import Array, Namespace
+from steepest.core.errors import SteepestError, whole_number
+from steepest.core.trees import Array, Namespace
 
 MAX_SIZE = 1_000_000
 _DTYPES = {np.dtype(code).name for code in "?bhiqBHIQefdg"}

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from steepest.trees import Array
+from steepest.core.trees import Array
 
 LEFT, RIGHT, TOP, BOTTOM = 62, 404, 10, 236  # Edges of the plotting area, as page.html draws it.
 MAX_POINTS = 1000  # Per series; longer ones are thinned evenly.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jinja2
 
-from steepest import storage
+from steepest.core import storage
 from steepest.reports import charts
 from steepest.reports.charts import Chart
 from steepest.reports.tables import Table, show

@@ -5,15 +5,15 @@ from typing import TypeGuard
 
 import numpy as np
 
-from steepest.policy.controller import ControllerActor
-from steepest.policy.network import Actor, Network
+from steepest.core.runtime import cores_for, forgo_gpu
+from steepest.policy.actors.controller import ControllerActor
+from steepest.policy.actors.network import Actor, Network
 from steepest.rollouts.base import Rollouts
 from steepest.rollouts.host import HostRollouts
-from steepest.runtime import cores_for, forgo_gpu
-from steepest.tasks import copying
 from steepest.tasks.base import Task
-from steepest.tasks.environment import EnvironmentTask
-from steepest.tasks.plant import Plant
+from steepest.tasks.gym import copying
+from steepest.tasks.gym.task import EnvironmentTask
+from steepest.tasks.plant.task import Plant
 
 __all__ = ["Rollouts", "compiles", "open_rollouts"]
 

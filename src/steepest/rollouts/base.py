@@ -4,10 +4,10 @@ import abc
 from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
-from steepest.batch import Batch, Episodes
-from steepest.policy.network import Actor, Weights
+from steepest.core.batch import Batch, Episodes
+from steepest.core.trees import Array
+from steepest.policy.actors.network import Actor, Weights
 from steepest.tasks.base import Task
-from steepest.trees import Array
 
 
 class Rollouts(abc.ABC):

@@ -9,17 +9,17 @@ from typing import Any, NoReturn
 import cloudpickle
 import numpy as np
 
-from steepest.batch import Episodes
-from steepest.errors import SteepestError, import_extra
-from steepest.policy.network import Actor, Weights
+from steepest.core.batch import Episodes
+from steepest.core.errors import SteepestError, import_extra
+from steepest.core.runtime import one_blas_thread
+from steepest.core.trees import Array
+from steepest.policy.actors.network import Actor, Weights
 from steepest.rollouts import open_rollouts
 from steepest.rollouts.base import Rollouts
 from steepest.rollouts.pieces import join_episodes, select
-from steepest.runtime import one_blas_thread
-from steepest.tasks import copying
 from steepest.tasks.base import Task
-from steepest.tasks.plant import Plant
-from steepest.trees import Array
+from steepest.tasks.gym import copying
+from steepest.tasks.plant.task import Plant
 
 CONNECT_SECONDS = 15
 

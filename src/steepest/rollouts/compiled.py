@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from steepest import trees
-from steepest.batch import Batch, Episodes
+from steepest.core import trees
+from steepest.core.batch import Batch, Episodes
+from steepest.core.runtime import jax_scope, jit
+from steepest.core.trees import Array
 from steepest.policy import normaliser
-from steepest.policy.network import Actor, Weights
+from steepest.policy.actors.network import Actor, Weights
 from steepest.rollouts.base import Rollouts
 from steepest.rollouts.faults import describe_fault, first_fault, is_finite
 from steepest.rollouts.pieces import episode_moments, pad
-from steepest.runtime import jax_scope, jit
-from steepest.tasks.plant import Episode, Plant
-from steepest.trees import Array
+from steepest.tasks.plant.task import Episode, Plant
 
 
 class Slots(NamedTuple):
@@ -149,6 +149,7 @@ class _Playing(NamedTuple):
     returns: Array
     lengths: Array
     failed: Array
+    final_rewards: Array
     fault: Array
     sums: tuple[Array, ...]
     trajectories: Batch | None
@@ -183,6 +184,7 @@ def _play(
             now.returns + jnp.where(running, row.reward, 0.0),
             now.lengths + running,
             now.failed | (running & row.failed),
+            jnp.where(running & row.terminated, row.reward, now.final_rewards),
             jnp.where(running, faults.column, now.fault),
             tuple(total + moved**power for power, total in enumerate(now.sums, 1)),
             trajectories,
@@ -193,14 +195,16 @@ def _play(
         row = jax.eval_shape(lambda: _step(plant, actor, bound, first, None)[1])
         blank = jax.tree.map(lambda field: jnp.zeros((plant.horizon, *field.shape), field.dtype), row)
     zero, sums = first.age, (jnp.zeros_like(first.inputs),) * 2 * measure
-    begun = _Playing(jnp.zeros((), int), first, zero == 0, zero * 0.0, zero, zero != 0, zero - 1, sums, blank)
+    begun = _Playing(
+        jnp.zeros((), int), first, zero == 0, zero * 0.0, zero, zero != 0, zero * 0.0, zero - 1, sums, blank
+    )
     end = jax.lax.while_loop(lambda now: (now.time < limit) & now.running.any(), step, begun)
     moments = episode_moments(jnp, end.lengths, end.fault >= 0, first.inputs, *end.sums) if measure else None
     if moments and weights.params.ndim == 2 and (members := len(weights.params)) < len(seeds):
         groups = jax.tree.map(lambda field: field.reshape(members, -1, *field.shape[1:]), moments)
         moments = jax.vmap(functools.partial(normaliser.pool, jnp))(groups)
     cut = end.running & (limit < plant.horizon)
-    episodes = Episodes(end.returns, end.lengths, end.failed, cut, moments, end.trajectories)
+    episodes = Episodes(end.returns, end.lengths, end.failed, cut, end.final_rewards, moments, end.trajectories)
     return episodes, Faults(end.fault, seeds, end.lengths)
 
 

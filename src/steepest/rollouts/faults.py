@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from steepest.batch import OVERFLOW
+from steepest.core.batch import OVERFLOW
+from steepest.core.trees import Array, Namespace
 from steepest.tasks.base import Task
-from steepest.trees import Array, Namespace
 
 
 def is_finite(xp: Namespace, values: Array) -> Array:

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steepest import trees
-from steepest.batch import Batch, Episodes
-from steepest.policy.network import Actor, Weights
+from steepest.core import trees
+from steepest.core.batch import Batch, Episodes
+from steepest.core.trees import Array
+from steepest.policy.actors.network import Actor, Weights
 from steepest.rollouts.base import Rollouts
 from steepest.rollouts.pieces import join_episodes, select
 from steepest.rollouts.stepping import Stepper
 from steepest.rollouts.whole_episodes import play_round
 from steepest.tasks.base import Simulations, Task
-from steepest.tasks.mujoco_timers import untimed
-from steepest.trees import Array
+from steepest.tasks.mujoco.timers import untimed
 
 _MAX_POOLS = 8
 

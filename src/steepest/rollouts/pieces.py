@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from steepest.batch import Batch, Episodes, Moments
-from steepest.policy.network import Weights
-from steepest.trees import Array, Namespace
+from steepest.core.batch import Batch, Episodes, Moments
+from steepest.core.trees import Array, Namespace
+from steepest.policy.actors.network import Weights
 
 
 def select(weights: Weights, noise: Array | None, chosen: Array | slice) -> tuple[Weights, Array | None]:
@@ -28,12 +28,12 @@ def join_episodes(pieces: Sequence[Episodes], order: Array | slice = slice(None)
     def join(groups: Sequence[Sequence[Array]]) -> list[Array]:
         return [np.concatenate(field)[order] for field in zip(*groups, strict=True)]
 
-    returns, lengths, failed, cut = join([piece[:4] for piece in pieces])
     moments = [piece.inputs for piece in pieces if piece.inputs]
     batches = [piece.trajectories for piece in pieces if piece.trajectories]
     inputs = Moments(*join(moments)) if moments else None
     faults = tuple(fault for piece in pieces for fault in piece.faults)
-    return Episodes(returns, lengths, failed, cut, inputs, join_batches(batches, order) if batches else None, faults)
+    trajectories = join_batches(batches, order) if batches else None
+    return Episodes._make([*join([piece[:5] for piece in pieces]), inputs, trajectories, faults])
 
 
 def pad(batch: Batch, steps: int) -> Batch:

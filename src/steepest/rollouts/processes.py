@@ -15,15 +15,15 @@ import cloudpickle
 import loky
 import numpy as np
 
-from steepest.batch import Batch, Episodes
-from steepest.policy.network import Actor, Weights
+from steepest.core.batch import Batch, Episodes
+from steepest.core.runtime import let_first_job_decide
+from steepest.core.trees import Array
+from steepest.policy.actors.network import Actor, Weights
 from steepest.rollouts.base import Rollouts
 from steepest.rollouts.host import HostRollouts
 from steepest.rollouts.pieces import join_batches, join_episodes, select
-from steepest.runtime import let_first_job_decide
-from steepest.tasks import copying
 from steepest.tasks.base import Task
-from steepest.trees import Array
+from steepest.tasks.gym import copying
 
 SINGLE_THREADED = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from steepest.batch import OVERFLOW, Batch
-from steepest.policy.network import Actor, Network
+from steepest.core.batch import OVERFLOW, Batch
+from steepest.core.trees import Array
+from steepest.policy.actors.network import Actor, Network
 from steepest.rollouts.faults import describe_fault, first_fault, is_finite
 from steepest.tasks.base import Simulations, Step, Task
-from steepest.trees import Array
 
 _LARGEST_SQUARE = OVERFLOW**2
 

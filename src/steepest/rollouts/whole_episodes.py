@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from steepest.batch import Batch, Episodes
-from steepest.policy.network import Actor, Weights
+from steepest.core.batch import Batch, Episodes
+from steepest.core.trees import Array
+from steepest.policy.actors.network import Actor, Weights
 from steepest.rollouts.pieces import episode_moments, select
 from steepest.rollouts.stepping import Stepper
 from steepest.tasks.base import Task
-from steepest.trees import Array
 
 
 def play_round(
@@ -28,6 +28,7 @@ def play_round(
     stepper.keep(live)
     bound, (inputs, memory) = actor.bind(np, weights), stepper.reset(live, seeds)
     lengths, failed, faulted = np.full(count, limit), np.zeros(count, bool), np.zeros(count, bool)
+    final_rewards = np.zeros(count)
     # Sums are taken from each episode's first inputs, which keeps a large offset out of the variance.
     first = origin = inputs
     totals = [np.zeros(count), *np.zeros((2 * measure, *first.shape))]
@@ -49,6 +50,7 @@ def play_round(
         if np.count_nonzero(ended):
             done, going = live[ended], ~ended
             lengths[done], faulted[done] = t + 1, faulty[ended]
+            final_rewards[done] = np.where(step.terminated, step.reward, 0.0)[ended]
             if task.termination == "failure":
                 failed[done] = step.terminated[ended]
             for total, partial in zip(totals, sums, strict=True):
@@ -67,7 +69,9 @@ def play_round(
     cut[live] = limit < task.horizon
     moments = episode_moments(np, lengths, faulted, first, *totals[1:]) if measure else None
     trajectories = stepper.finish(_scatter(rows, count)) if record else None
-    return Episodes(totals[0], lengths, failed | faulted, cut, moments, trajectories, tuple(stepper.faults))
+    return Episodes(
+        totals[0], lengths, failed | faulted, cut, final_rewards, moments, trajectories, tuple(stepper.faults)
+    )
 
 
 def _scatter(rows: list[tuple[Array, tuple[Any, ...]]], count: int) -> Batch:

@@ -7,14 +7,13 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import gymnasium
-import numpy as np
 
-from steepest import trees
-from steepest.errors import SteepestError, unknown
-from steepest.policy.network import Actor
+from steepest.core.errors import SteepestError, unknown
+from steepest.core.trees import Array
+from steepest.policy.actors.network import Actor
 from steepest.policy.policy import Policy
 from steepest.policy.spaces import MAX_SIZE, Actions, Observations, Space
-from steepest.trees import Array
+from steepest.tasks.identity import identify
 
 MAX_HORIZON = 10_000_000
 
@@ -128,13 +127,7 @@ class Task(abc.ABC):
         return {}
 
     def identity(self) -> dict[str, Any]:
-        return {
-            "label": self.label,
-            "name": self.origin.name,
-            "args": trees.map_leaves(lambda _, value: _storable(value), dict(self.origin.args)),
-            "source": self.origin.source,
-            "fingerprint": self.fingerprint(),
-        }
+        return identify(self)
 
     def about(self) -> dict[str, Any]:
         return {
@@ -159,11 +152,6 @@ def checked_termination(termination: Termination) -> Termination:
     if termination not in ("failure", "goal", "neutral"):
         raise unknown("termination", str(termination), ("failure", "goal", "neutral"))
     return termination
-
-
-def _storable(value: Any) -> Any:
-    value = value.item() if isinstance(value, np.generic) else value
-    return value if isinstance(value, str | int | float) else f"<{type(value).__name__} object>"
 
 
 def _check_size(role: str, size: int) -> None:

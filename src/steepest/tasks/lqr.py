@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import threadpoolctl
 
-from steepest.errors import SteepestError
-from steepest.trees import Array, Namespace
+from steepest.core.errors import SteepestError
+from steepest.core.trees import Array, Namespace
 
 _MARGIN = 1e-9  # A mode this close to the unit circle does not count as decaying.
 _OVERFLOWED = 1e3  # Above the logarithm of any finite cost.

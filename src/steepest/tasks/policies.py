@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from steepest.errors import SteepestError
-from steepest.policy.controller import Controller, ControllerActor
+from steepest.core.errors import SteepestError
+from steepest.policy.actors.controller import Controller, ControllerActor
+from steepest.policy.actors.network import Network, Weights
 from steepest.policy.loading import load
-from steepest.policy.network import Network, Weights
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import Linear, Shape
 from steepest.tasks.base import Task

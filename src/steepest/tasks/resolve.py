@@ -16,12 +16,12 @@ from typing import Any, TypeAlias
 import cloudpickle
 import gymnasium
 
-from steepest.errors import SteepestError, missing_extra, unknown, whole_number
-from steepest.tasks import copying
+from steepest.core.errors import SteepestError, missing_extra, unknown, whole_number
 from steepest.tasks.base import MAX_HORIZON, Origin, Task
-from steepest.tasks.environment import EnvironmentTask
-from steepest.tasks.environment_simulations import layers
-from steepest.tasks.global_random import make_repeatably
+from steepest.tasks.gym import copying
+from steepest.tasks.gym.global_random import make_repeatably
+from steepest.tasks.gym.simulations import layers
+from steepest.tasks.twins.task import GymnasiumTask
 
 TaskLike: TypeAlias = Any
 """A name, a path, a `Task`, a `gymnasium.Env`, or a function that makes a task or an environment."""
@@ -39,7 +39,7 @@ def resolve(task: TaskLike, args: Mapping[str, Any] | None = None) -> Task:
 def _from_name(name: str, args: dict[str, Any]) -> Task:
     source = ""
     if name.startswith("lqr/") or name.lower().endswith(SYSTEM_FILES):
-        from steepest.tasks import linear_sources
+        from steepest.tasks.linear import sources as linear_sources
 
         resolved: Task = linear_sources.from_name(name, args)
     elif ".py:" in name or name.endswith(".py"):
@@ -104,7 +104,7 @@ def _no_mujoco_log() -> Iterator[None]:
     was_there = log.exists()
     yield
     if "mujoco" in sys.modules:
-        importlib.import_module("steepest.tasks.mujoco_model")
+        importlib.import_module("steepest.tasks.mujoco.model")
         if not was_there:
             with contextlib.suppress(OSError):
                 log.unlink()
@@ -114,7 +114,7 @@ def _from_object(task: Any, args: dict[str, Any]) -> Task:
     if isinstance(task, Task | gymnasium.Env):
         if args:
             raise SteepestError(f"This task is already built, so it cannot take the arguments {sorted(args)}.")
-        return task if isinstance(task, Task) else EnvironmentTask(task, copying.copier(task))
+        return task if isinstance(task, Task) else GymnasiumTask(task, copying.copier(task))
     if isinstance(task, gymnasium.vector.VectorEnv):
         raise SteepestError("Pass one environment, not a vector environment: Steepest makes its own copies.")
     if all(hasattr(task, matrix) for matrix in "AB"):
@@ -130,7 +130,7 @@ def _from_object(task: Any, args: dict[str, Any]) -> Task:
     make = functools.partial(_limited, task, own, limit)
     made = make_repeatably(make)
     if isinstance(made, gymnasium.Env):
-        return EnvironmentTask(made, make, owned=True)
+        return GymnasiumTask(made, make, owned=True)
     return _from_object(made, {})
 
 
@@ -159,7 +159,7 @@ def _from_id(name: str, args: dict[str, Any]) -> Task:
     spec: Any = copy.deepcopy(gymnasium.registry[env_id])  # Workers lack the ids that a script registered.
     entry = str(spec.entry_point)
     if "mujoco" in entry:
-        importlib.import_module("steepest.tasks.mujoco_model")
+        importlib.import_module("steepest.tasks.mujoco.model")
     if "max_episode_steps" in args:
         args = args | {"max_episode_steps": whole_number("max_episode_steps", args["max_episode_steps"])}
     try:
@@ -168,7 +168,7 @@ def _from_id(name: str, args: dict[str, Any]) -> Task:
         own = {key: value for key, value in args.items() if key != "max_episode_steps"}
         _check_arguments(spec.entry_point, spec.kwargs | own)
         make = functools.partial(gymnasium.make, spec, disable_env_checker=True, **args)
-        return EnvironmentTask(make_repeatably(make), make, owned=True)
+        return GymnasiumTask(make_repeatably(make), make, owned=True)
     except gymnasium.error.DependencyNotInstalled as error:
         raise missing_extra(name, "box2d") if "box2d" in entry else SteepestError(str(error)) from error
     except ImportError as error:  # Gymnasium keeps some retired ids, which only say where they went.

@@ -8,8 +8,9 @@ from typing import Any
 
 import gymnasium
 
-from steepest.errors import SteepestError
+from steepest.core.errors import SteepestError
 from steepest.tasks.base import Task
+from steepest.tasks.identity import fingerprint
 from steepest.tasks.resolve import BUILT_IN, TaskLike, resolve
 
 
@@ -45,6 +46,18 @@ def checked_identity(stored: Any) -> dict[str, Any]:
     if not isinstance(stored, dict) or not all(isinstance((blank | stored)[name], kinds[name]) for name in blank):
         raise SteepestError("The stored description of the task is damaged.")
     return blank | stored
+
+
+def check_same_task(stored: Mapping[str, Any], task: Task) -> None:
+    now = task.identity()
+    if stored["source"] and now["source"] and stored["source"] != now["source"]:
+        raise SteepestError(f"The source file of {task.label} has changed since this run began.")
+    other_arguments = stored["name"] and now["name"] and fingerprint(stored["args"]) != fingerprint(now["args"])
+    if other_arguments or stored["fingerprint"] != now["fingerprint"]:
+        raise SteepestError(
+            f"This run began on {stored['label']} with the arguments {stored['args']}. The task given, "
+            f"{task.label} with {now['args']}, differs from that in its class, arguments, wrappers or source."
+        )
 
 
 def is_registered(name: Any) -> bool:

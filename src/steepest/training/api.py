@@ -7,26 +7,25 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from steepest import storage
-from steepest.errors import SteepestError, whole_number
-from steepest.methods.catalogue import migrated, settings_for
+from steepest.core import storage
+from steepest.core.errors import SteepestError, whole_number
+from steepest.core.runtime import has_gpu, one_blas_thread
 from steepest.methods.declare import Method
-from steepest.methods.search_settings import SearchMethod
-from steepest.policy.controller import Controller
+from steepest.methods.registry import migrated, settings_for
+from steepest.methods.search.settings import SearchMethod
+from steepest.policy.actors.controller import Controller
 from steepest.policy.loading import load
 from steepest.policy.policy import Policy
 from steepest.rollouts import Rollouts, open_rollouts
-from steepest.runtime import has_gpu, one_blas_thread
 from steepest.tasks.base import Task
 from steepest.tasks.resolve import TaskLike, resolve
-from steepest.tasks.stored import checked_identity, from_record
+from steepest.tasks.stored import check_same_task, checked_identity, from_record
 from steepest.training import assembly
 from steepest.training.folder import CHECKPOINT, RECORD, START, RunFolder, refuse_taken
 from steepest.training.loop import DEFAULT_STEPS, Callback, Trainer
 from steepest.training.recipe import (
     Recipe,
     check_same_start,
-    check_same_task,
     stored_method,
     stored_shape,
     stored_sizes,

@@ -2,10 +2,10 @@
 
 import functools
 
-from steepest.methods.catalogue import Auto, Nominal
 from steepest.methods.declare import Method
-from steepest.methods.learner_settings import LearnerMethod
-from steepest.methods.search_settings import ARS, SearchMethod
+from steepest.methods.on_policy.settings import LearnerMethod
+from steepest.methods.registry import Auto, Nominal
+from steepest.methods.search.settings import ARS, SearchMethod
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import MLP, Linear, Shape
 from steepest.rollouts import Rollouts

@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 
 from steepest.methods.declare import Method
-from steepest.methods.learner_settings import NPG, TRPO
-from steepest.methods.pathwise_settings import DPG
-from steepest.methods.search_settings import ARS, CMA
-from steepest.policy.controller import ControllerActor
+from steepest.methods.off_policy.settings import DPG
+from steepest.methods.on_policy.settings import NPG, TRPO
+from steepest.methods.search.settings import ARS, CMA
+from steepest.policy.actors.controller import ControllerActor
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import MLP, Bilinear, Linear, Shape
 from steepest.tasks.base import Task
-from steepest.tasks.plant import Plant
+from steepest.tasks.plant.task import Plant
 from steepest.tasks.policies import network_for
 from steepest.training.driver import Driver
 from steepest.training.opening import Opening

@@ -4,11 +4,11 @@ import abc
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from steepest.batch import Episodes
-from steepest.policy.controller import ControllerActor
-from steepest.policy.network import Network, Weights
+from steepest.core.batch import Episodes
+from steepest.core.trees import Array
+from steepest.policy.actors.controller import ControllerActor
+from steepest.policy.actors.network import Network, Weights
 from steepest.tasks.base import Task
-from steepest.trees import Array
 
 
 class Candidate(NamedTuple):

@@ -11,8 +11,8 @@ from typing import Any, Self
 
 import filelock
 
-from steepest import storage
-from steepest.errors import SteepestError
+from steepest.core import storage
+from steepest.core.errors import SteepestError
 from steepest.policy.policy import FILE_NAME, Policy
 from steepest.reports import page
 from steepest.reports.run import run_page

@@ -6,24 +6,24 @@ from typing import Any
 import jax
 import numpy as np
 
-from steepest import seeds, trees
-from steepest.batch import Batch
-from steepest.errors import SteepestError
-from steepest.methods.first_order import Proximal, Reinforce
+from steepest.core import seeds, trees
+from steepest.core.batch import Batch
+from steepest.core.errors import SteepestError
+from steepest.core.runtime import jax_scope, jit
+from steepest.core.trees import Array
 from steepest.methods.learner import Info, Learner
-from steepest.methods.learner_settings import LearnerMethod, OnPolicyMethod
-from steepest.methods.natural import Natural
-from steepest.methods.pathwise import Pathwise
-from steepest.policy.network import Network, Weights
+from steepest.methods.off_policy.dpg import Pathwise
+from steepest.methods.on_policy.first_order import Proximal, Reinforce
+from steepest.methods.on_policy.natural import Natural
+from steepest.methods.on_policy.settings import LearnerMethod, OnPolicyMethod
+from steepest.policy.actors.network import Network, Weights
 from steepest.rollouts import Rollouts, compiled
 from steepest.rollouts.pieces import pad
-from steepest.runtime import jax_scope, jit
 from steepest.tasks.base import Task
-from steepest.tasks.plant import Plant
+from steepest.tasks.plant.task import Plant
 from steepest.training.driver import Candidate, Driver, EpisodeBudget, Report
 from steepest.training.start import Start
 from steepest.training.tally import Tally
-from steepest.trees import Array
 
 LEARNERS: dict[str, type[Learner[Any]]] = {
     "reinforce": Reinforce,

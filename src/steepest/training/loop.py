@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from steepest import storage, trees
-from steepest.errors import SteepestError
+from steepest.core import storage, trees
+from steepest.core.errors import SteepestError
 from steepest.policy.policy import FILE_NAME, Policy
 from steepest.rollouts import Rollouts
 from steepest.training.driver import Candidate, Driver

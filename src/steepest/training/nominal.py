@@ -5,20 +5,20 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from steepest import seeds, trees
-from steepest.errors import SteepestError
-from steepest.methods import nominal
-from steepest.methods.catalogue import Nominal
+from steepest.core import seeds, trees
+from steepest.core.errors import SteepestError
+from steepest.core.trees import Array
+from steepest.methods.model_based import nominal
+from steepest.methods.registry import Nominal
 from steepest.policy import distributions
-from steepest.policy.network import Network
+from steepest.policy.actors.network import Network
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import Linear
 from steepest.rollouts import Rollouts
-from steepest.tasks.linear import LinearSystem
+from steepest.tasks.linear.system import LinearSystem
 from steepest.tasks.policies import as_policy, network_for
 from steepest.training.driver import Candidate, Driver, Report
 from steepest.training.start import Start
-from steepest.trees import Array
 
 _GROWTH = 0.1  # A fit changes little until its data have grown by about this share.
 _MAX_NUMBERS = 2_000_000  # In a batch that has grown so.

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from steepest import trees
+from steepest.core import trees
+from steepest.core.trees import Array
 from steepest.training.driver import Candidate, Driver, Report
-from steepest.trees import Array
 
 _UNDECIDED = -1
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steepest import trees
+from steepest.core import trees
+from steepest.core.trees import Array
 from steepest.training.driver import Candidate, Driver, Report
-from steepest.trees import Array
 
 _ADVANCE = 0.1  # A level must rise by this share, of its size or of the range seen so far, to count as progress.
 

@@ -4,15 +4,15 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from steepest.errors import SteepestError, checked_seed, finite_number, whole_number
-from steepest.methods.catalogue import as_stored, settings_for
+from steepest.core.errors import SteepestError, checked_seed, finite_number, whole_number
 from steepest.methods.declare import PYTHON_OBJECT, Method
+from steepest.methods.registry import as_stored, settings_for
 from steepest.policy import shapes
-from steepest.policy.controller import ControllerActor
+from steepest.policy.actors.controller import ControllerActor
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import Shape
 from steepest.tasks.base import Task
-from steepest.tasks.fingerprint import fingerprint
+from steepest.tasks.identity import fingerprint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,15 +91,3 @@ def start_fingerprint(policy: object) -> str | None:
         return fingerprint(policy.weights)
     law = policy.actor.controller
     return fingerprint(policy.weights, law.function, law.memory, law.low, law.high, law.scale)
-
-
-def check_same_task(stored: Mapping[str, Any], task: Task) -> None:
-    now = task.identity()
-    if stored["source"] and now["source"] and stored["source"] != now["source"]:
-        raise SteepestError(f"The source file of {task.label} has changed since this run began.")
-    other_arguments = stored["name"] and now["name"] and fingerprint(stored["args"]) != fingerprint(now["args"])
-    if other_arguments or stored["fingerprint"] != now["fingerprint"]:
-        raise SteepestError(
-            f"This run began on {stored['label']} with the arguments {stored['args']}. The task given, "
-            f"{task.label} with {now['args']}, differs from that in its class, arguments, wrappers or source."
-        )

@@ -4,8 +4,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from steepest.core.trees import Array
 from steepest.policy.policy import Policy
-from steepest.trees import Array
 
 Row: TypeAlias = dict[str, Any]
 

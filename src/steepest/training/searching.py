@@ -5,26 +5,26 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from steepest import seeds, trees
-from steepest.batch import Episodes
-from steepest.errors import SteepestError
-from steepest.methods import searches
-from steepest.methods.search_settings import ARS, SearchMethod
-from steepest.methods.searches.base import MAX_GENERATION_NUMBERS
-from steepest.methods.searches.noise import next_rounds
+from steepest.core import seeds, trees
+from steepest.core.batch import Episodes
+from steepest.core.errors import SteepestError
+from steepest.core.trees import Array
+from steepest.methods import search as searches
+from steepest.methods.search.base import MAX_GENERATION_NUMBERS
+from steepest.methods.search.noise import next_rounds
+from steepest.methods.search.settings import ARS, SearchMethod
 from steepest.policy import normaliser
-from steepest.policy.controller import ControllerActor
-from steepest.policy.network import Network, Weights
+from steepest.policy.actors.controller import ControllerActor
+from steepest.policy.actors.network import Network, Weights
 from steepest.rollouts import Rollouts
 from steepest.tasks.base import Task
 from steepest.training.driver import Candidate, Driver, EpisodeBudget, Report
 from steepest.training.start import Start
-from steepest.trees import Array
 
 _BONUS_SHARE = 0.9
 _OFFSET_SHARE = 0.1
 _AVERAGED = 0.2  # About this share of the generations, the latest, make up the average.
-_OUTCOMES = ("returns", "lengths", "failed", "cut")
+_OUTCOMES = ("returns", "lengths", "failed", "cut", "final_rewards")
 
 
 class SearchDriver(Driver):

@@ -8,12 +8,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from steepest.methods import searches
+from steepest.methods import search as searches
 from steepest.methods.declare import Method
-from steepest.methods.learner_settings import OnPolicyMethod
-from steepest.methods.search_settings import ES, SearchMethod
-from steepest.policy.controller import ControllerActor
-from steepest.policy.network import Network
+from steepest.methods.on_policy.settings import OnPolicyMethod
+from steepest.methods.search.settings import ES, SearchMethod
+from steepest.policy.actors.controller import ControllerActor
+from steepest.policy.actors.network import Network
 from steepest.rollouts import compiles
 from steepest.tasks.base import Task
 from steepest.training.loop import default_budget

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from steepest import seeds
-from steepest.errors import unknown
-from steepest.policy.controller import ControllerActor
-from steepest.policy.network import Network, Weights
+from steepest.core import seeds
+from steepest.core.errors import unknown
+from steepest.policy.actors.controller import ControllerActor
+from steepest.policy.actors.network import Network, Weights
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import MLP, Bilinear, Linear, Shape
 from steepest.tasks.base import Task

@@ -4,8 +4,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from steepest.batch import Batch
-from steepest.trees import Array
+from steepest.core.batch import Batch
+from steepest.core.trees import Array
 
 _RECENT_STEPS = 4000
 

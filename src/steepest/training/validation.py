@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from steepest import seeds, trees
-from steepest.batch import Episodes
-from steepest.policy.network import Weights
+from steepest.core import seeds, trees
+from steepest.core.batch import Episodes
+from steepest.core.seeds import Purpose
+from steepest.core.trees import Array
+from steepest.policy.actors.network import Weights
 from steepest.rollouts import Rollouts
-from steepest.seeds import Purpose
 from steepest.training.driver import Candidate, Report
-from steepest.trees import Array
 
 # What may be spent on each kind of check, for each step of training.
 _SCREEN_SHARE = 0.08

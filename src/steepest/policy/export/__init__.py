@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from steepest import storage
-from steepest.errors import SteepestError
+from steepest.core import storage
+from steepest.core.errors import SteepestError
 from steepest.policy.export import c99, gains, onnx_graph
 from steepest.policy.loading import NeedsController, load
 from steepest.policy.policy import Policy

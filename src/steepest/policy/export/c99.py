@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steepest.errors import SteepestError
+from steepest.core.errors import SteepestError
+from steepest.core.trees import Array
+from steepest.policy.actors.network import INPUT_LIMIT
 from steepest.policy.export import interface
 from steepest.policy.export.constants import constants_of, network_of, rounded_boxes
 from steepest.policy.export.self_test import self_test
-from steepest.policy.network import INPUT_LIMIT
 from steepest.policy.policy import Policy
-from steepest.trees import Array
 
 MAX_PARAMETERS = 5_000_000
 

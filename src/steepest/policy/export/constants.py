@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steepest import trees
-from steepest.errors import SteepestError
+from steepest.core import trees
+from steepest.core.errors import SteepestError
+from steepest.core.trees import Array
+from steepest.policy.actors.network import Network
 from steepest.policy.export import interface
-from steepest.policy.network import Network
 from steepest.policy.policy import Policy
-from steepest.trees import Array
 
 _LARGEST = float(np.finfo(np.float32).max)
 _EXACT_INTEGERS = 2**24

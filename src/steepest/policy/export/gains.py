@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from steepest.errors import SteepestError
+from steepest.core.errors import SteepestError
+from steepest.core.trees import Array
+from steepest.policy.actors.network import Network
 from steepest.policy.export import interface
 from steepest.policy.export.constants import network_of
-from steepest.policy.network import Network
 from steepest.policy.policy import Policy
-from steepest.trees import Array
 
 _SHOWN = 400  # Any more numbers would scroll off the screen.
 

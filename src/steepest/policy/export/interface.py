@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from steepest.core.trees import Array
 from steepest.policy.policy import Policy
 from steepest.policy.spaces import Actions, element_names, is_one_hot
-from steepest.trees import Array
 
 
 def observation_names(policy: Policy) -> list[str]:

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from steepest.errors import import_extra
+from steepest.core.errors import import_extra
+from steepest.core.trees import Array
+from steepest.policy.actors.network import INPUT_LIMIT, Network
 from steepest.policy.export import interface
 from steepest.policy.export.constants import Constants, constants_of, network_of, rounded_boxes
-from steepest.policy.network import INPUT_LIMIT, Network
 from steepest.policy.policy import Policy
-from steepest.trees import Array
 
 # Runtimes lag behind the onnx package, whose defaults are its newest.
 _OPSET = 17

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from steepest.core.trees import Array
 from steepest.policy.export import interface
 from steepest.policy.export.constants import network_of
 from steepest.policy.policy import Policy
 from steepest.policy.spaces import is_one_hot
-from steepest.trees import Array
 
 _DRAWS = 16
 _MAX_STEPS = 8

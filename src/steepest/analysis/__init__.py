@@ -1,0 +1,1 @@
+"""Many runs or many estimates, and what they show."""

@@ -1,0 +1,191 @@
+"""`compare`."""
+
+import contextlib
+import dataclasses
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from steepest.analysis.comparison import jobs, report
+from steepest.analysis.comparison.entries import Entry, default_entries, entries_for, labelled, stored_entry
+from steepest.analysis.comparison.folder import TERMS, ComparisonFolder
+from steepest.analysis.comparison.jobs import Job, Key, Outcome, Scores
+from steepest.analysis.comparison.result import Comparison
+from steepest.analysis.comparison.terms import (
+    MAX_EPISODES,
+    MAX_SEEDS,
+    Arena,
+    Terms,
+    fresh_arena,
+    refuse_mismatch,
+    stored_terms,
+)
+from steepest.analysis.comparison.workers import Died, Workers, open_workers
+from steepest.core.errors import SteepestError, finite_number, whole_number
+from steepest.core.runtime import cores_for
+from steepest.core.storage import damage_named
+from steepest.tasks.base import Task
+from steepest.tasks.linear.system import LinearSystem
+from steepest.tasks.resolve import resolve
+from steepest.training.api import suits_gpu
+
+Progress: TypeAlias = Callable[[Key, Outcome, int, int], object]
+
+MAX_ENTRIES, MAX_RUNS = 100, 20_000
+
+
+def compare(
+    tasks: Any,
+    methods: Any = None,
+    seeds: int = 10,
+    steps: float | None = None,
+    target: float | None = None,
+    references: Any = None,
+    out: str | Path | None = None,
+    *,
+    env_args: Mapping[str, Any] | None = None,
+    episodes: int | None = None,
+    margin: float = 0.05,
+    workers: int | None = None,
+    cluster: Any = None,
+    callback: Progress | None = None,
+) -> Comparison:
+    """Run every method on every task with many seeds, and say what that shows.
+
+    `tasks`, `methods` and `references` are each a list, or {label: value}.
+
+    Args:
+        methods: Each a name, a variant such as "ppo:policy=linear,epochs=4", a settings object, or a pair of one
+            of those and a policy. By default a natural gradient, PPO, ARS, CMA-ES and nominal control if it applies.
+        seeds: How many: each run trains as `train` does with seed 0, 1, ...
+        steps: Every run's budget, which it spends whole. By default 500 episodes' worth, within 50,000 to 500,000.
+        target: The return to count steps and seconds to. By default it lies 10% short of the best entry's.
+        references: Fixed controllers (whatever `evaluate` takes) or plain returns; or for each, {task label: that}.
+            By default a linear system has its Riccati gain.
+        out: A folder for the report, the data and every run. Given again, it keeps what is finished.
+        episodes: On which each policy is scored.
+        margin: How far behind the simplest entry may be and still count as good, in normalised score.
+        workers: Cores to use. `cluster`, a Dask scheduler's address or a client, takes their place.
+        callback: Called as each run ends, with its key and outcome, and the numbers of runs done and in all.
+    """
+    asked = {
+        "steps": None if steps is None else whole_number("steps", steps),
+        "episodes": None if episodes is None else whole_number("episodes", episodes, least=2, most=MAX_EPISODES),
+        "target": None if target is None else finite_number("target", target),
+    }
+    seeds, margin = whole_number("seeds", seeds, most=MAX_SEEDS), finite_number("margin", margin, positive=True)
+    cores = cores_for(workers)
+    entries = None if methods is None else entries_for(methods)
+    resolved = _resolve_all(tasks, env_args)
+    with contextlib.nullcontext() if out is None else ComparisonFolder(Path(out)) as folder:
+        terms, runnable = _agree(resolved, entries, seeds, asked, folder)
+        levels = {label: _levels(references, label, resolved[label], arena) for label, arena in terms.tasks.items()}
+        outcomes = folder.read_outcomes(terms) if folder else {}
+        missing = [key for key in terms.runs() if key not in outcomes]
+        for label in {key.entry for key in missing} - runnable.keys():
+            raise SteepestError(f"{label!r} has runs to do, and a folder holds no code. Give that method again.")
+        groups = {key[:2]: (resolved[key.task], runnable[key.entry]) for key in missing}
+        # Threads follow from the whole comparison, so that a late addition is timed as the others were.
+        total = len(terms.runs())
+        threads = 1 if cluster is not None else max(cores // total, 1)
+        todo = [_job(key, terms, threads, folder if cluster is None else None) for key in missing]
+        small = not any(
+            suits_gpu(task, entry.method, entry.policy, terms.tasks[label].steps)
+            for (label, _), (task, entry) in groups.items()
+        )
+        with open_workers(groups, min(cores, total), cluster, small) as pool:
+            _survey(pool, todo, terms)
+            if folder:
+                folder.write(TERMS, dataclasses.asdict(terms))
+            for job, result in pool.map(jobs.run, todo):
+                outcome, policy = (Outcome(str(result)), None) if isinstance(result, Died) else result
+                if folder and policy:
+                    folder.write_outcome(job.key, outcome, policy)
+                outcomes[job.key] = outcome
+                if callback:
+                    callback(job.key, outcome, len(outcomes), total)
+        in_order = {key: outcomes[key] for key in terms.runs()}
+        comparison = Comparison(terms, in_order, levels, margin, folder.path if folder else None)
+        if folder:
+            report.write(comparison, folder)
+        return comparison
+
+
+def _resolve_all(tasks: Any, env_args: Mapping[str, Any] | None) -> dict[str, Task]:
+    if isinstance(tasks, Mapping):
+        return {str(label): resolve(task, env_args) for label, task in tasks.items()}
+    resolved = [resolve(task, env_args) for task in (tasks if isinstance(tasks, list | tuple) else [tasks])]
+    return labelled("task", resolved, lambda task: task.label)
+
+
+def _agree(
+    tasks: Mapping[str, Task],
+    entries: Sequence[Entry] | None,
+    seeds: int,
+    asked: Mapping[str, Any],
+    folder: ComparisonFolder | None,
+) -> tuple[Terms, dict[str, Entry]]:
+    """The terms asked for, joined with the folder's; and every entry that can be run."""
+    if not tasks or entries == []:
+        raise SteepestError("A comparison needs at least one task and one method.")
+    runnable = {entry.label: entry for entry in entries or default_entries(list(tasks.values()))}
+    arenas = {label: fresh_arena(task, asked["steps"], asked["episodes"]) for label, task in tasks.items()}
+    described = {label: entry.to_json(tasks.values()) for label, entry in runnable.items()}
+    terms = Terms(arenas, described, seeds, asked["target"])
+    if folder and (record := folder.read_terms()):
+        with damage_named(folder.path / TERMS):
+            if stored := stored_terms(record, folder.has_begun):
+                runnable = {label: entry.as_stored(stored.entries.get(label)) for label, entry in runnable.items()}
+                described = {label: entry.to_json(tasks.values()) for label, entry in runnable.items()}
+                refuse_mismatch(stored, tasks, described, asked)
+                target = stored.target if terms.target is None else terms.target
+                terms = Terms(arenas | stored.tasks, stored.entries | described, max(seeds, stored.seeds), target)
+                rebuilt = (stored_entry(label, entry) for label, entry in stored.entries.items())
+                runnable = {entry.label: entry for entry in rebuilt if entry} | runnable
+    if len(terms.entries) > MAX_ENTRIES or len(terms.tasks) * len(terms.entries) * terms.seeds > MAX_RUNS:
+        raise SteepestError(f"A comparison holds at most {MAX_ENTRIES} methods and {MAX_RUNS:,} runs.")
+    return terms, runnable
+
+
+def _levels(references: Any, label: str, task: Task, arena: Arena) -> dict[str, float]:
+    """The return of each reference on one task."""
+    if references is None:
+        references = {"true lqr": task.lqr()} if isinstance(task, LinearSystem) else {}
+    levels = {}
+    for name, given in labelled("reference", references, _reference_label).items():
+        reference = given.get(label) if isinstance(given, Mapping) else given
+        if isinstance(reference, numbers.Real):
+            levels[name] = finite_number(f"The reference {name!r}", reference)
+        elif reference is not None:
+            levels[name] = Scores.measure(reference, task, arena.episodes, None).mean
+    return levels
+
+
+def _reference_label(reference: Any) -> str:
+    if isinstance(reference, str | Path | numbers.Real):
+        return str(reference)
+    function = getattr(reference, "function", reference)
+    return str(getattr(function, "__name__", type(reference).__name__))
+
+
+def _job(key: Key, terms: Terms, threads: int, folder: ComparisonFolder | None) -> Job:
+    arena = terms.tasks[key.task]
+    return Job(
+        key,
+        arena.steps,
+        arena.episodes,
+        arena.validate_every,
+        threads,
+        folder.run_folder(key).resolve() if folder else None,
+    )
+
+
+def _survey(pool: Workers, todo: Sequence[Job], terms: Terms) -> None:
+    """Refuse the user's mistakes before any time is spent, and find where each task's scores start."""
+    for job, refusal in pool.map(jobs.check, list({job.key[:2]: job for job in todo}.values())):
+        if refusal and not isinstance(refusal, Died):
+            raise SteepestError(f"{job.key.entry} on {job.key.task}: {refusal}")
+    unmeasured = {job.key.task: job for job in todo if terms.tasks[job.key.task].untrained is None}
+    for job, level in pool.map(jobs.untrained, list(unmeasured.values())):
+        terms.tasks[job.key.task].untrained = None if isinstance(level, Died) else level

@@ -1,0 +1,93 @@
+"""The contestants: each a method's settings and a policy, under a label."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from steepest.core.errors import SteepestError
+from steepest.methods.declare import PYTHON_OBJECT, Method
+from steepest.methods.registry import as_stored, settings_for
+from steepest.policy import shapes
+from steepest.policy.policy import Policy
+from steepest.policy.shapes import Shape
+from steepest.tasks.base import Task
+from steepest.tasks.linear.system import LinearSystem
+from steepest.tasks.resolve import parse_value, split_pair
+from steepest.training.recipe import start_fingerprint
+from steepest.training.start import PolicyLike, interpret
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    label: str
+    method: Method
+    policy: PolicyLike
+
+    def to_json(self, tasks: Iterable[Task]) -> dict[str, Any]:
+        """What must stay the same for runs under this label to be pooled."""
+        policy = [interpret(self.policy, task) for task in tasks][0]  # noqa: RUF015 (it must fit every task)
+        return {"method": self.method.name, "settings": self.method.to_json(), "policy": _describe(policy)}
+
+    def as_stored(self, stored: Mapping[str, Any] | None) -> "Entry":
+        return dataclasses.replace(self, method=as_stored(self.method, stored["settings"])) if stored else self
+
+
+def entries_for(methods: Any) -> list[Entry]:
+    named = labelled("method", methods, _default_label)
+    return [Entry(label, *_method_and_policy(value)) for label, value in named.items()]
+
+
+def default_entries(tasks: Sequence[Task]) -> list[Entry]:
+    """A natural gradient, PPO, linear random search, CMA-ES and, where it applies, nominal control."""
+    is_linear = all(isinstance(task, LinearSystem) for task in tasks)
+    return entries_for(["npg", "ppo", "ars", "cma", "nominal"] if is_linear else ["trpo", "ppo", "ars", "cma"])
+
+
+def stored_entry(label: str, stored: Mapping[str, Any]) -> Entry | None:
+    """None if only the user's code can supply it again."""
+    if PYTHON_OBJECT in stored["settings"].values() or "start" in (stored["policy"] or {}):
+        return None
+    shape = None if stored["policy"] is None else shapes.from_json(stored["policy"])
+    return Entry(label, settings_for(stored["method"], stored["settings"]), shape)
+
+
+def labelled(kind: str, given: Any, name: Callable[[Any], str]) -> dict[str, Any]:
+    """{label: value} from a mapping, a list or one value."""
+    if isinstance(given, Mapping):
+        pairs = [(str(label), value) for label, value in given.items()]
+    else:
+        pairs = [(name(value), value) for value in (given if isinstance(given, list | tuple) else [given])]
+    labels = [label for label, _ in pairs]
+    for label in labels:
+        if labels.count(label) > 1:
+            raise SteepestError(f"The {kind} {label!r} is named twice. In Python, {{label: {kind}}} tells them apart.")
+    return dict(pairs)
+
+
+def _method_and_policy(value: Any) -> tuple[Method, PolicyLike]:
+    if isinstance(value, tuple) and len(value) == 2:
+        return _method_and_policy(value[0])[0], value[1]
+    if not isinstance(value, str):
+        return settings_for(value), None
+    name, _, variant = value.partition(":")
+    pairs = variant.split(",") if variant else []
+    texts = dict(split_pair(pair, f"Each setting in {value!r} must be KEY=VALUE") for pair in pairs)
+    policy = texts.pop("policy", None)
+    return settings_for(name.strip(), {key: parse_value(text) for key, text in texts.items()}), policy
+
+
+def _default_label(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    method, policy = _method_and_policy(value)
+    defaults = type(method)().to_json()
+    changes = [f"{key}={setting}" for key, setting in method.to_json().items() if setting != defaults[key]]
+    if policy is not None:
+        changes.append(f"policy={policy if isinstance(policy, str | Shape) else type(policy).__name__}")
+    return f"{method.name}:{','.join(changes)}" if changes else method.name
+
+
+def _describe(policy: Shape | Policy | None) -> dict[str, Any] | None:
+    if isinstance(policy, Policy):
+        return {"start": str(policy.actor), "weights": start_fingerprint(policy)}
+    return None if policy is None else shapes.to_json(policy)

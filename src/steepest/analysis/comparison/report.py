@@ -1,0 +1,211 @@
+"""A comparison for people: on the terminal, as a page, and as CSV."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from steepest.analysis.comparison import folder as names
+from steepest.analysis.comparison import statistics
+from steepest.analysis.comparison.folder import ComparisonFolder
+from steepest.analysis.comparison.result import Comparison, Row
+from steepest.analysis.comparison.scoring import DEFAULT_TARGET_SCORE
+from steepest.core import storage
+from steepest.core.trees import Array
+from steepest.reports.charts import Chart, Series, costs_on_log_axis
+from steepest.reports.page import FILE_NAME, Page, Section
+from steepest.reports.tables import Table, printable, show
+
+_GRID = 80
+_NORMALISATION = (
+    "A score of 1 is the best entry's IQM on that task. A score of 0 is an untrained policy's return, or the best "
+    "return less its own size if that is higher. Worse runs, and failed ones, score 0."
+)
+_METHOD = (
+    "Every entry has the same budget of simulator steps on a task. Every policy is scored on the same episodes, "
+    "which no run trained or validated on. The delivered policy is the best that a run validated; the last is the "
+    "one that it ended on.",
+    "IQM is the mean of the middle half of the seeds, with a 95% bootstrap interval. With few seeds such intervals "
+    "are too narrow, so the verdict does not use them. It tests mean scores, and names a difference only if Welch's "
+    "test with Holm's correction and a permutation test both find it at the 5% level.",
+    _NORMALISATION + " The margin is on this scale.",
+    "Curves follow the policy that a run would have delivered by then. They come from its validations, stretched "
+    "to end at its return on the evaluation episodes. Steps and seconds to the target are medians over all seeds, "
+    "misses included. A lead shorter than the gap between validations wins nothing. Seconds include validation, "
+    "and leave out start-up, which is mostly compilation and is paid once for many seeds.",
+)
+
+
+def to_text(comparison: Comparison) -> str:
+    tables = [_standings(comparison, task, brief=True) for task in comparison.boards]
+    tables += [_pooled(comparison)] if len(tables) > 1 else []
+    tables += [table for table in [_failures(comparison)] if table.rows]
+    return "\n\n".join([*(table.to_text() for table in tables), "\n".join(map(printable, comparison.findings))])
+
+
+def write(comparison: Comparison, folder: ComparisonFolder) -> None:
+    folder.write(names.RESULTS, comparison.summary())
+    curves = Table(["task", "entry", "policy", "seed", "steps", "seconds", "return"], [*_curve_rows(comparison)])
+    tables = {names.SUMMARY: _plain(comparison.standings), names.RUNS: _plain(comparison.runs), names.CURVES: curves}
+    for name, table in tables.items():
+        storage.write_atomically(folder.path / name, table.to_csv().encode(errors="replace"))
+    page(comparison).write(folder.path / FILE_NAME)
+
+
+def page(comparison: Comparison) -> Page:
+    terms, failures = comparison.terms, _failures(comparison)
+    sections = [Section("All tasks", tables=[_pooled(comparison)])] if len(terms.tasks) > 1 else []
+    for task in terms.tasks:
+        charts = [_curves(comparison, task, "steps"), _curves(comparison, task, "seconds")]
+        sections.append(Section(task, charts=charts, tables=[_standings(comparison, task, brief=False)]))
+    if failures.rows:
+        sections.append(Section("Failed runs", tables=[failures]))
+    if comparison.pairs:
+        sections.append(Section("Entry against entry", tables=[_pairs(comparison)]))
+    notes = [f"{key.entry}, seed {key.seed}: {note}" for key, run in comparison.outcomes.items() for note in run.notes]
+    sections += [
+        Section("How to read this", _METHOD),
+        Section("Every seed", notes, tables=[_seeds(comparison, task) for task in terms.tasks], folded=True),
+        Section("Settings and versions", tables=_settings(comparison), folded=True),
+    ]
+    return Page(f"Comparison on {', '.join(terms.tasks)}", comparison.findings, sections)
+
+
+def _standings(comparison: Comparison, task: str, brief: bool) -> Table:
+    terms, board = comparison.terms, comparison.boards[task]
+    rows = []
+    for row in (row for row in comparison.standings if row["task"] == task):
+        cells = {
+            "entry": row["entry"],
+            "policy": row["policy"],
+            "return: IQM [95%]": _interval(row, "return"),
+            "last policy": _or(row["last_return"], "failed") if brief else _interval(row, "last_return"),
+            "reached": f"{row['reached_target']}/{terms.seeds}",
+            "in steps": _or(row["steps_to_target"], "missed"),
+            "in seconds": _or(row["seconds_to_target"], "missed", digits=3),
+        }
+        if (board.failure_rates > 0).any():
+            cells["episodes failed"] = "–" if row["failure_rate"] is None else f"{row['failure_rate']:.1%}"
+        if not brief:
+            cells |= {"whole run, s": _or(row["seconds"], "–", 3), "start-up, s": _or(row["startup_seconds"], "–", 2)}
+        rows.append(list(cells.values()))
+    for label, value in comparison.references[task].items():
+        rows.append([label, "reference", show(value), *[""] * (len(cells) - 3)])
+    arena, chosen = terms.tasks[task], "" if terms.target is not None else f" (a score of {DEFAULT_TARGET_SCORE})"
+    caption = (
+        f"{task}: {terms.seeds} seed{'s' * (terms.seeds > 1)} of {arena.steps:,} steps, "
+        f"scored on {arena.episodes:,} episodes. "
+        f"Target {show(board.target)}{chosen}, margin {show(comparison.margin * board.unit)}."
+    )
+    return Table(list(cells), rows, caption)
+
+
+def _pooled(comparison: Comparison) -> Table:
+    rows = [[row["entry"], row["policy"], _interval(row, "score")] for row in comparison.pooled]
+    return Table(["entry", "policy", "score: IQM [95%]"], rows, f"All tasks. {_NORMALISATION}")
+
+
+def _pairs(comparison: Comparison) -> Table:
+    order = [row["entry"] for row in comparison.pooled]
+    pairs = {(row["entry"], row["other"]): row for row in comparison.pairs}
+    rows = [
+        [
+            *(_with_policy(comparison, label) for label in pair),
+            f"{pairs[pair]['probability_of_improvement']:.0%}",
+            *(f"{pairs[pair][f'p_{measure}']:.3f}" for measure in comparison.contests),
+        ]
+        for pair in ((first, second) for index, first in enumerate(order) for second in order[index + 1 :])
+    ]
+    caption = (
+        "The probability that a run of the first returns more than a run of the second, and the corrected p-values "
+        f"of their being equal. One of {statistics.LEVEL} or less separates them."
+    )
+    return Table(["first", "second", "first is better", "p: return", "p: samples", "p: time"], rows, caption)
+
+
+def _failures(comparison: Comparison) -> Table:
+    seeds: dict[tuple[str, str, str], list[str]] = {}
+    for key, outcome in comparison.outcomes.items():
+        if outcome.error:
+            seeds.setdefault((key.task, key.entry, outcome.error), []).append(str(key.seed))
+    rows = [[task, entry, ", ".join(failed), error] for (task, entry, error), failed in seeds.items()]
+    return Table(["task", "entry", "seeds", "error"], rows, "Failed runs are tried again if the comparison is.")
+
+
+def _seeds(comparison: Comparison, task: str) -> Table:
+    rows = [
+        [
+            *(row[name] for name in ("entry", "policy", "seed")),
+            *(_or(row[name], "failed") for name in ("return", "last_return")),
+            *(_or(row[name], "missed") for name in ("steps_to_target", "seconds_to_target")),
+            row["steps"],
+        ]
+        for row in comparison.runs
+        if row["task"] == task
+    ]
+    columns = ["entry", "policy", "seed", "return", "last policy", "steps to target", "seconds to target", "steps"]
+    return Table(columns, rows, task)
+
+
+def _settings(comparison: Comparison) -> list[Table]:
+    terms = comparison.terms
+    entries = [
+        [label, comparison.policy_of(label), entry["method"], ", ".join(map("{0[0]}={0[1]}".format, settings))]
+        for label, entry in terms.entries.items()
+        for settings in [entry["settings"].items()]
+    ]
+    tasks = [[label, a.identity["args"] or None, a.validate_every, a.untrained] for label, a in terms.tasks.items()]
+    versions = sorted({pair for run in comparison.outcomes.values() for pair in run.versions.items()})
+    return [
+        Table(["entry", "policy", "method", "settings"], entries, "A setting of None is chosen to suit the task."),
+        Table(["task", "arguments", "steps between validations", "untrained return"], tasks),
+        Table(["library", "version"], versions),
+    ]
+
+
+def _curves(comparison: Comparison, task: str, axis: str) -> Chart:
+    board, column, series = comparison.boards[task], ("steps", "seconds").index(axis), []
+    for index, (entry, curves) in enumerate(zip(comparison.terms.entries, board.curves, strict=True)):
+        runs = [run for key, run in comparison.outcomes.items() if key[:2] == (task, entry) and not run.error]
+        if runs:
+            first, last = min(run.curve[0][column] for run in runs), max(getattr(run, axis) for run in runs)
+            grid = np.linspace(first, last, _GRID) if axis == "steps" else np.geomspace(first, last, _GRID)
+            values = np.stack([_held(curve, column, grid) for curve in curves], axis=1)
+            low, high = np.quantile(values, [0.25, 0.75], axis=1, method="inverted_cdf")
+            label = _with_policy(comparison, entry, task)
+            series.append(Series(label, grid, statistics.iqm(values), low, high, colour=index))
+    levels = [("target", board.target), *comparison.references[task].items()]
+    caption = "Lines are IQMs over seeds. Bands hold the middle half of the seeds."
+    chart = Chart(f"Progress against {axis}", axis, "return", series, axis == "seconds", levels=levels, caption=caption)
+    return costs_on_log_axis(chart)
+
+
+def _held(curve: Array, column: int, grid: Array) -> Array:
+    """The latest return at each point of the grid, and -inf before the first."""
+    return np.asarray(np.append(-np.inf, curve[:, 2])[np.searchsorted(curve[:, column], grid, side="right")])
+
+
+def _curve_rows(comparison: Comparison) -> Iterator[list[object]]:
+    entries = list(comparison.terms.entries)
+    for (task, entry, seed), run in comparison.outcomes.items():
+        for steps, seconds, value in comparison.boards[task].curves[entries.index(entry)][seed].tolist():
+            yield [task, entry, run.policy, seed, int(steps), seconds, value]
+
+
+def _plain(rows: list[Row]) -> Table:
+    """Misses and failures are empty cells, since a spreadsheet would read -inf as a formula."""
+    cells = [[None if value in (math.inf, -math.inf) else value for value in row.values()] for row in rows]
+    return Table(list(rows[0]), cells)
+
+
+def _with_policy(comparison: Comparison, entry: str, task: str | None = None) -> str:
+    return f"{entry} ({comparison.policy_of(entry, task)})"
+
+
+def _interval(row: Row, name: str) -> str:
+    value, low, high = (_or(row[name + suffix], "failed") for suffix in ("", "_low", "_high"))
+    return f"{value} [{low}, {high}]" if math.isfinite(row[name]) else value
+
+
+def _or(value: float | None, otherwise: str, digits: int = 17) -> str:
+    return show(float(f"{value:.{digits}g}")) if value is not None and math.isfinite(value) else otherwise

@@ -1,0 +1,209 @@
+"""What a comparison hands back."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from steepest.analysis.comparison import scoring, statistics, verdict
+from steepest.analysis.comparison.jobs import Key, Outcome
+from steepest.analysis.comparison.scoring import Board
+from steepest.analysis.comparison.terms import Terms
+from steepest.analysis.comparison.verdict import Contest, Simplest
+from steepest.core import storage
+from steepest.core.trees import Array
+from steepest.reports.findings import listed
+
+Row: TypeAlias = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison:
+    """Printing it gives the tables and the verdict. A failed run's return is -inf; a miss takes inf steps.
+
+    Attributes:
+        references: For each task, the return of each fixed controller.
+        margin: In units of the normalised score.
+    """
+
+    terms: Terms
+    outcomes: Mapping[Key, Outcome]
+    references: Mapping[str, Mapping[str, float]]
+    margin: float
+    out: Path | None
+
+    def __repr__(self) -> str:
+        from steepest.analysis.comparison import report
+
+        return report.to_text(self)
+
+    @property
+    def verdict(self) -> str:
+        return "\n".join(self.findings)
+
+    @functools.cached_property
+    def findings(self) -> list[str]:
+        """The verdict, a sentence or two at a time."""
+        failed = [key for key, outcome in self.outcomes.items() if outcome.error]
+        if len(failed) == len(self.outcomes):
+            return [f"Every run failed, so there is no verdict. The first: {self.outcomes[failed[0]].error}"]
+        close = verdict.close_behind(list(self.terms.entries), self._stacked("scores"), self.margin)
+        lines = [self.contests["return"].text + close]
+        if any(np.isfinite(board.steps).any() for board in self.boards.values()):
+            lines += [self.contests["samples"].text, self.contests["time"].text]
+        else:
+            lines.append("No run reached the target, so none wins by samples or by time.")
+        lines += [self.simplest.text] if self.simplest else []
+        if failed:
+            entries = listed(list(dict.fromkeys(key.entry for key in failed)))
+            lines.append(f"{len(failed)} of {len(self.outcomes)} runs failed ({entries}), and count as the worst.")
+        if any((board.failure_rates > 0).any() for board in self.boards.values()):
+            lines.append("Some policies fail in some episodes, which rank below all others whatever their return.")
+        return lines
+
+    @functools.cached_property
+    def boards(self) -> dict[str, Board]:
+        return {
+            task: scoring.score_task(
+                [self._seeds(task, entry) for entry in self.terms.entries], arena.untrained, self.terms.target
+            )
+            for task, arena in self.terms.tasks.items()
+        }
+
+    @functools.cached_property
+    def contests(self) -> dict[str, Contest]:
+        """By "return", by "samples" and by "time"."""
+        return {
+            "return": verdict.contest(list(self.terms.entries), self._stacked("scores"), "return"),
+            "samples": self._race("steps", "samples to the target"),
+            "time": self._race("seconds", "time to the target"),
+        }
+
+    @functools.cached_property
+    def simplest(self) -> Simplest | None:
+        entries = self.terms.entries
+        if len(entries) == 1:
+            return None
+        sizes = [max(run.parameters for key, run in self.outcomes.items() if key.entry == label) for label in entries]
+        index = verdict.simplest_index([entry["method"] for entry in entries.values()], sizes)
+        p = np.array(self.contests["return"].p_values)
+        return verdict.simplest(list(entries), self._stacked("scores"), index, self.margin, p)
+
+    @functools.cached_property
+    def standings(self) -> list[Row]:
+        """A row for each task and entry, the best first."""
+        return [
+            self._standing(task, entry, index)
+            for task, board in self.boards.items()
+            for index, entry in sorted(enumerate(self.terms.entries), key=lambda e: -statistics.iqm(board.merits[e[0]]))
+        ]
+
+    @functools.cached_property
+    def pooled(self) -> list[Row]:
+        """Each entry's normalised score over all tasks, the best first."""
+        rows = [
+            {"entry": entry, "policy": self.policy_of(entry), **_interval("score", scores)}
+            for entry, scores in zip(self.terms.entries, self._stacked("scores"), strict=True)
+        ]
+        return sorted(rows, key=lambda row: -row["score"])
+
+    @functools.cached_property
+    def pairs(self) -> list[Row]:
+        """For each ordered pair: the probability that a run of `entry` beats one of `other`, and the tests."""
+        merits, labels = self._stacked("merits"), list(self.terms.entries)
+        return [
+            {
+                "entry": labels[i],
+                "other": labels[j],
+                "probability_of_improvement": statistics.improvement(merits[i], merits[j]),
+                **{f"p_{measure}": contest.p_values[i][j] for measure, contest in self.contests.items()},
+            }
+            for i, j in itertools.permutations(range(len(labels)), 2)
+        ]
+
+    @functools.cached_property
+    def runs(self) -> list[Row]:
+        """A row for each task, entry and seed."""
+        entries = list(self.terms.entries)
+        return [self._run(key, (entries.index(key.entry), key.seed)) for key in self.terms.runs()]
+
+    def policy_of(self, entry: str, task: str | None = None) -> str:
+        kinds = {run.policy for key, run in self.outcomes.items() if key.entry == entry and task in (None, key.task)}
+        return " or ".join(sorted(kinds - {""})) or "–"
+
+    def summary(self) -> dict[str, Any]:
+        """Everything, as strict JSON values: a number that is not finite is None."""
+        tasks = {
+            task: dataclasses.asdict(arena) | {"target": self.boards[task].target, "unit": self.boards[task].unit}
+            for task, arena in self.terms.tasks.items()
+        }
+        summary = {
+            "verdict": self.verdict,
+            "winners": {measure: contest.winner for measure, contest in self.contests.items()},
+            "leaders": {measure: contest.leaders for measure, contest in self.contests.items()},
+            "simplest": self.simplest and dataclasses.asdict(self.simplest),
+            "level": statistics.LEVEL,
+            "margin": self.margin,
+            "seeds": self.terms.seeds,
+            "tasks": tasks,
+            "entries": self.terms.entries,
+            "references": self.references,
+            **{name: getattr(self, name) for name in ("standings", "pooled", "pairs", "runs")},
+            "out": self.out and str(self.out),
+        }
+        return storage.finite_or_null(summary)
+
+    def _seeds(self, task: str, entry: str) -> list[Outcome]:
+        return [self.outcomes[Key(task, entry, seed)] for seed in range(self.terms.seeds)]
+
+    def _stacked(self, field: str) -> Array:
+        return np.stack([getattr(board, field) for board in self.boards.values()], axis=1)
+
+    def _race(self, cost: str, measure: str) -> Contest:
+        """A run may have reached the target at any time since the validation before."""
+        seen, at_best = [], []
+        for task, board in self.boards.items():
+            longest = max(getattr(run, cost) for key, run in self.outcomes.items() if key.task == task) or 1.0
+            earlier = np.maximum(1 - self.terms.tasks[task].validate_every / board.steps, 1e-3)
+            seen.append(scoring.speed(getattr(board, cost), longest))
+            at_best.append(scoring.speed(getattr(board, cost) * earlier, longest))
+        return verdict.contest(list(self.terms.entries), np.stack(seen, axis=1), measure, np.stack(at_best, axis=1))
+
+    def _standing(self, task: str, entry: str, index: int) -> Row:
+        board, finished = self.boards[task], [run for run in self._seeds(task, entry) if not run.error]
+        return {
+            "task": task,
+            "entry": entry,
+            "policy": self.policy_of(entry, task),
+            **_interval("return", board.returns[index][None]),
+            **_interval("last_return", board.last_returns[index][None]),
+            "reached_target": int(np.isfinite(board.steps[index]).sum()),
+            "steps_to_target": float(np.median(board.steps[index])),
+            "seconds_to_target": float(np.median(board.seconds[index])),
+            "seconds": float(np.median([run.seconds for run in finished])) if finished else None,
+            "startup_seconds": max((run.startup_seconds for run in finished), default=None),
+            "failure_rate": float(np.nanmean(board.failure_rates[index])) if finished else None,
+            "failed_runs": self.terms.seeds - len(finished),
+        }
+
+    def _run(self, key: Key, place: tuple[int, int]) -> Row:
+        board, outcome = self.boards[key.task], self.outcomes[key]
+        return {
+            **key._asdict(),
+            "policy": outcome.policy,
+            "return": float(board.returns[place]),
+            "last_return": float(board.last_returns[place]),
+            "score": float(board.scores[place]),
+            "failure_rate": None if outcome.error else float(board.failure_rates[place]),
+            "steps_to_target": float(board.steps[place]),
+            "seconds_to_target": float(board.seconds[place]),
+            **{name: getattr(outcome, name) for name in ("steps", "seconds", "startup_seconds", "error")},
+        }
+
+
+def _interval(name: str, scores: Array) -> Row:
+    return statistics.iqm_interval(scores).columns(name)

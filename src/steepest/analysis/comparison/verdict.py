@@ -1,0 +1,90 @@
+"""What the tests show, in plain words."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from steepest.analysis.comparison import statistics
+from steepest.core.trees import Array
+from steepest.reports.findings import listed
+
+_SIMPLEST_FIRST = ("uniform", "ars", "fd", "es", "ga", "cma", "nominal", "reinforce", "npg", "trpo", "ppo")
+
+
+@dataclasses.dataclass(frozen=True)
+class Contest:
+    """By one measure. `leaders` are the entries that no other is shown to beat; a `winner` beats every other."""
+
+    winner: str | None
+    leaders: list[str]
+    p_values: list[list[float]]
+    text: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Simplest:
+    """`as_good` is None when the seeds cannot tell."""
+
+    entry: str
+    as_good: bool | None
+    text: str
+
+
+def contest(labels: Sequence[str], scores: Array, measure: str, at_best: Array | None = None) -> Contest:
+    """Where a score is only known to lie between `scores` and `at_best`, a lead within that gap counts for nothing."""
+    p = statistics.p_values(scores)
+    if at_best is not None:
+        clear = np.median(scores, 2).mean(1)[:, None] > np.median(at_best, 2).mean(1)[None, :]
+        p = np.where(clear | clear.T, p, 1.0)
+    beats = statistics.beats(scores, p)
+    ranked = np.argsort(-scores.mean((1, 2)), kind="stable").tolist()
+    leaders = [labels[index] for index in ranked if not beats[:, index].any()]
+    beaten = [labels[index] for index in ranked if beats[:, index].any()]
+    rivals = [labels[index] for index in ranked[1:] if not beats[ranked[0], index]]
+    first, winner = labels[ranked[0]], None
+    if len(labels) == 1:
+        text = f"{first} is the only entry, so there is no winner to name."
+    elif scores.shape[2] < statistics.MIN_SEEDS:
+        text = f"these seeds cannot separate the entries: a verdict needs at least {statistics.MIN_SEEDS}."
+    elif not rivals:
+        winner, text = first, f"{first} wins, ahead of {listed(beaten)}."
+    else:
+        behind = [label for label in beaten if label not in rivals]
+        text = f"no winner. These seeds cannot separate {first} from {listed(rivals, 'or')}."
+        text += f" {first} does beat {listed(behind)}." if behind else ""
+    return Contest(winner, leaders, p.tolist(), f"By {measure}: {text}")
+
+
+def close_behind(labels: Sequence[str], scores: Array, margin: float) -> str:
+    """A sentence on the entries that are shown to be within the margin of the leader, if any are."""
+    if scores.shape[2] < statistics.MIN_SEEDS:
+        return ""
+    leader = int(scores.mean((1, 2)).argmax())
+    gaps = [statistics.shortfall_bounds(scores, index)[1][leader] for index in range(len(labels))]
+    close = [label for index, label in enumerate(labels) if index != leader and gaps[index] < margin]
+    return f" Within {margin * 100:g}% of {labels[leader]}: {listed(close)}." if close else ""
+
+
+def simplest_index(methods: Sequence[str], parameters: Sequence[float]) -> int:
+    """The entry whose method has the least machinery, and among equals the smallest policy."""
+    ranks = [_SIMPLEST_FIRST.index(name) if name in _SIMPLEST_FIRST else len(_SIMPLEST_FIRST) for name in methods]
+    return min(range(len(methods)), key=lambda index: (ranks[index], parameters[index]))
+
+
+def simplest(labels: Sequence[str], scores: Array, index: int, margin: float, p: Array) -> Simplest:
+    """As good only if shown to be within the margin of every other entry. Not being beaten is not enough."""
+    label, within = labels[index], f"the margin of {margin * 100:g}%"
+    if scores.shape[2] < statistics.MIN_SEEDS:
+        return Simplest(label, None, f"These seeds cannot tell whether the simplest entry, {label}, is as good.")
+    low, high = statistics.shortfall_bounds(scores, index)
+    far_ahead = (low > margin) & statistics.beats(scores, p)[:, index]
+    if far_ahead.any():
+        better = listed([other for other, ahead in zip(labels, far_ahead, strict=True) if ahead])
+        return Simplest(label, False, f"The simplest entry, {label}, is worse than {better} by more than {within}.")
+    if (high < margin).all():
+        return Simplest(label, True, f"The simplest entry, {label}, is as good as any other, to within {within}.")
+    doubt = f"it may be up to {high.max():.0%} behind {labels[int(high.argmax())]}"
+    return Simplest(
+        label, None, f"These seeds cannot tell whether the simplest entry, {label}, is within {within}: {doubt}."
+    )

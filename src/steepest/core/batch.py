@@ -1,0 +1,60 @@
+"""What rollouts hand to methods: arrays, and never an environment."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from steepest.core.trees import Array
+
+OVERFLOW = 1e30
+"""An observation or reward beyond this size counts as infinite: its square must stay finite."""
+
+
+class Batch(NamedTuple):
+    """Transitions, each field `[T, N, ...]` for T steps of N slots."""
+
+    observation: Array  # The policy's raw inputs, its window of history included.
+    action: Array  # As sampled: before scaling and clipping.
+    reward: Array
+    terminated: Array
+    truncated: Array
+    failed: Array  # Terminated by a non-finite number, or by what the task declares a failure.
+    next_observation: Array  # The true successor, also where the episode ends.
+    age: Array  # Steps of the episode before this one.
+    valid: Array  # False for the padding after the end of a whole episode.
+
+
+class Moments(NamedTuple):
+    count: Array
+    mean: Array
+    variance: Array
+
+
+class Episodes(NamedTuple):
+    """Whole episodes, each field `[E, ...]`."""
+
+    returns: Array
+    lengths: Array
+    failed: Array
+    cut: Array  # Still running at the step limit.
+    final_rewards: Array = None  # Of the step on which each one terminated; 0 if it did not.
+    inputs: Moments | None = None  # Of the policy's raw inputs, for each episode.
+    trajectories: Batch | None = None
+    faults: tuple[str, ...] = ()  # Where each non-finite number appeared.
+
+    @property
+    def steps(self) -> int:
+        return int(self.lengths.sum())
+
+    def fitness(self) -> Array:
+        """Returns, with every failed episode put below every other, and the sooner the lower."""
+        if not self.failed.any():
+            return self.returns
+        survivors = self.returns[~self.failed]
+        if survivors.size == 0:
+            # The return only breaks ties between equally long episodes.
+            span = np.ptp(self.returns)
+            return self.lengths + 0.5 * (self.returns - self.returns.max()) / (span or 1.0)
+        worst = survivors.min()
+        gap = np.ptp(survivors) or abs(worst) or 1.0
+        return np.where(self.failed, worst - gap * (2 - self.lengths / self.lengths.max()), self.returns)

@@ -1,0 +1,1 @@
+"""Policy gradients by the score function, from fresh trajectories."""

@@ -1,0 +1,1 @@
+"""What rollouts run: networks, control laws and plain functions."""

@@ -1,0 +1,241 @@
+"""The user's own control law, as an actor."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import sys
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from steepest.core import trees
+from steepest.core.errors import SteepestError, unknown
+from steepest.core.runtime import jax_scope
+from steepest.core.trees import Array, Namespace
+from steepest.policy.actors.network import Weights
+from steepest.policy.spaces import Actions, Observations
+
+Law: TypeAlias = Callable[[Any, Any, Any], tuple[Any, Any]]
+
+_BLOCK = 32  # Rows in each call of a compiled law: one shape compiles once, and gives every row the same bits.
+
+
+class Controller:
+    """A control law in raw units, `function(params, observation, memory) -> (action, memory)`.
+
+    `params` maps names to numbers or arrays, and is where tuning starts. `memory` is the state at each
+    episode's start: numbers or arrays in any nesting. `bounds` maps names to (low, high), either of which
+    may be None. `scale` maps names to the size of a sensible change; the default is the parameter's
+    own size or, for one that starts at zero, a quarter of its range or 1.
+    """
+
+    def __init__(
+        self,
+        function: Law,
+        params: Mapping[str, Any],
+        memory: Any = None,
+        bounds: Mapping[str, tuple[Any, Any]] | None = None,
+        scale: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not callable(function) or not isinstance(params, Mapping):
+            raise SteepestError("Controller takes a function and a dict of named parameters, in that order.")
+        self.function, self.memory = function, memory
+        self.params = {name: _numbers(f"parameter {name!r}", value) for name, value in params.items()}
+        for name in (*(bounds or {}), *(scale or {})):
+            if name not in self.params:
+                raise unknown("parameter", name, self.params)
+        low, high, scales = [], [], []
+        for name, value in self.params.items():
+            try:
+                least, most = (bounds or {}).get(name, (None, None))
+            except (TypeError, ValueError) as error:
+                raise SteepestError(f"The bounds of {name!r} must be a pair (low, high).") from error
+            low.append(_like(name, value, -np.inf if least is None else least))
+            high.append(_like(name, value, np.inf if most is None else most))
+            if not np.all((low[-1] <= value) & (value <= high[-1])):
+                raise SteepestError(f"Parameter {name!r} starts at {value}, outside its bounds {least, most}.")
+            span = high[-1] - low[-1]
+            default = np.where(value != 0, np.minimum(abs(value), span), np.where(span < np.inf, span / 4, 1))
+            scales.append(_like(name, value, (scale or {}).get(name, default)))
+            if not np.all((scales[-1] >= 0) & (scales[-1] < np.inf)):
+                raise SteepestError(f"The scale of parameter {name!r} must be finite and not negative.")
+        self.start, self.low, self.high, self.scale = (
+            np.concatenate([np.zeros(0), *map(np.ravel, parts)]) for parts in (self.params.values(), low, high, scales)
+        )
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: value.shape for name, value in self.params.items()}
+
+    def named(self, flat: Array) -> dict[str, Any]:
+        """Flat parameters by name, with single numbers as Python floats."""
+        return {name: value if value.ndim else float(value) for name, value in _unravel(self.params, flat).items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class ControllerActor:
+    """A controller on one task's spaces. Its memory is flattened to one float64 row for each episode.
+
+    On the host, a law that JAX can trace is compiled if it uses JAX itself, or if `jit` is set.
+    """
+
+    controller: Controller = dataclasses.field(compare=False)
+    observations: Observations
+    actions: Actions
+    jit: bool = False
+    # Compiled programs are kept by this: a copy in a worker reuses them, and a new actor sees edited constants.
+    token: uuid.UUID = dataclasses.field(default_factory=uuid.uuid4)
+
+    def __str__(self) -> str:
+        return f"controller {getattr(self.controller.function, '__name__', '')}".strip()
+
+    @functools.cached_property
+    def _memory(self) -> Any:
+        return trees.map_leaves(lambda _, leaf: _numbers("memory", leaf), self.controller.memory)
+
+    @functools.cached_property
+    def _memory_leaves(self) -> dict[str, Array]:
+        return trees.flatten(self._memory)
+
+    def memory_to_json(self) -> Any:
+        return _to_json(self._memory)
+
+    def initial(self) -> Weights:
+        return Weights(self.controller.start, np.zeros(0), np.zeros(0), np.zeros(0, np.float32))
+
+    def bind(self, xp: Namespace, weights: Weights) -> Array:
+        return weights.params
+
+    def blank(self, xp: Namespace, count: int) -> Array:
+        return xp.tile(_ravel(np, self._memory_leaves.values()), (count, 1))
+
+    def inputs(self, xp: Namespace, observation: Array, memory: Array) -> Array:
+        return observation
+
+    def act(
+        self, xp: Namespace, bound: Array, inputs: Array, memory: Array, noise: Array | None
+    ) -> tuple[Array, Array, Array]:
+        params = xp.broadcast_to(bound, (len(inputs), bound.shape[-1]))
+        if xp is np:
+            # Outside this scope, a law written with jax.numpy would round its memory to float32.
+            with jax_scope() if "jax" in sys.modules else contextlib.nullcontext():
+                action, memory = _host_law(self)(params, inputs, memory)
+        else:
+            import jax
+
+            action, memory = jax.vmap(functools.partial(self.act_once, xp))(params, inputs, memory)
+        return action, action, memory
+
+    def call(self, xp: Namespace, params: Array, inputs: Array, memory: Array) -> Any:
+        observation = self.observations.unflatten(xp, inputs)
+        return self.controller.function(
+            _unravel(self.controller.params, params), observation, _unravel(self._memory, memory.copy())
+        )
+
+    def act_once(self, xp: Namespace, params: Array, inputs: Array, memory: Array) -> tuple[Array, Array]:
+        result = self.call(xp, params, inputs, memory)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise SteepestError("A Controller's function must return the pair (action, memory).")
+        leaves, expected = trees.flatten(result[1]), self._memory_leaves
+        if leaves.keys() == expected.keys():
+            remembered = _ravel(xp, [leaves[path] for path in expected])
+            if remembered.shape == memory.shape:
+                return self.actions.encode(xp, result[0]), remembered
+        raise SteepestError(
+            f"A Controller's function must return memory shaped like its `memory`, {self.controller.memory!r}."
+        )
+
+
+class _HostLaw:
+    """A law on rows of NumPy arrays. Its first call shows whether to compile it."""
+
+    def __init__(self, actor: ControllerActor) -> None:
+        self._actor, self._decided = actor, False
+        self._compiled: Callable[..., Any] | None = None
+
+    def __call__(self, *rows: Array) -> tuple[Array, ...]:
+        if not self._decided:
+            self._compiled, self._decided = self._compile([field[0] for field in rows]), True
+        if self._compiled is None:
+            results = map(functools.partial(self._actor.act_once, np), *rows)
+            return tuple(map(np.array, zip(*results, strict=True)))
+        count = len(rows[0])
+        blocks = np.arange(count + -count % _BLOCK).reshape(-1, _BLOCK) % count
+        compiled = [self._compiled(*(field[block] for field in rows)) for block in blocks]
+        return tuple(np.concatenate(field)[:count] for field in zip(*compiled, strict=True))
+
+    def _compile(self, row: list[Array]) -> Callable[..., Any] | None:
+        jax = sys.modules.get("jax")
+        if jax is None:
+            return None
+        actor = self._actor
+        if not (actor.jit or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(actor.call(np, *row)))):
+            return None
+        act_once = functools.partial(actor.act_once, jax.numpy)
+        try:
+            jax.eval_shape(act_once, *row)
+        except Exception:  # A real fault in the law is raised again, plainly, row by row.
+            return None
+        compiled: Callable[..., Any] = jax.jit(lambda *rows: jax.lax.map(lambda row: act_once(*row), rows))
+        return compiled
+
+
+_host_law = functools.lru_cache(maxsize=16)(_HostLaw)
+
+
+def memory_from_json(data: Any) -> Any:
+    """A stored controller's first memory. A named tuple comes back as one with the same fields."""
+    if data is None:
+        return None
+    ((kind, content),) = data.items()
+    if kind == "array":
+        return np.array(content, float)
+    if kind in ("tuple", "list"):
+        return (tuple if kind == "tuple" else list)(map(memory_from_json, content))
+    fields = {name: memory_from_json(value) for name, value in content}
+    return fields if kind == "dict" else collections.namedtuple("Memory", fields)(**fields)
+
+
+def _to_json(memory: Any) -> Any:
+    if hasattr(memory, "_fields"):
+        return {"named": [[name, _to_json(value)] for name, value in memory._asdict().items()]}
+    if isinstance(memory, dict):
+        return {"dict": [[name, _to_json(value)] for name, value in memory.items()]}
+    if isinstance(memory, tuple | list):
+        return {type(memory).__name__: list(map(_to_json, memory))}
+    return None if memory is None else {"array": memory.tolist()}
+
+
+def _numbers(what: str, value: Any) -> Array:
+    try:
+        array = np.array(value, float)
+    except (TypeError, ValueError) as error:
+        raise SteepestError(f"A Controller's {what} must be a number or an array, not {value!r}.") from error
+    if not np.isfinite(array).all():
+        raise SteepestError(f"A Controller's {what} must be finite, not {value!r}.")
+    return array
+
+
+def _like(name: str, value: Array, given: Any) -> Array:
+    try:
+        return np.broadcast_to(np.asarray(given, float), value.shape)
+    except (TypeError, ValueError) as error:
+        raise SteepestError(f"The bounds and scale of {name!r} must fit its shape {value.shape}.") from error
+
+
+def _ravel(xp: Namespace, leaves: Iterable[Any]) -> Array:
+    return xp.concatenate([np.zeros(0), *(xp.asarray(leaf, xp.float64).ravel() for leaf in leaves)])
+
+
+def _unravel(template: trees.Tree, flat: Array) -> trees.Tree:
+    at = 0
+
+    def take(_: str, leaf: Array) -> Array:
+        nonlocal at
+        at += leaf.size
+        return flat[at - leaf.size : at].reshape(leaf.shape) if leaf.ndim else flat[at - 1]
+
+    return trees.map_leaves(take, template)

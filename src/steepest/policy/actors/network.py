@@ -1,0 +1,207 @@
+"""Linear, bilinear and MLP policies: one forward pass, for NumPy on the host and for JAX under `jit`.
+
+A network is an *actor*, the thing that rollouts run. Actors work on rows, one for each simulation:
+`bind` prepares the weights, `blank` gives the memory at an episode's start, `inputs` joins memory
+and observation, and `act` returns the raw sample, the legal action and the next memory.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from steepest.core.errors import SteepestError
+from steepest.core.trees import Array, Namespace
+from steepest.policy import distributions
+from steepest.policy.shapes import Bilinear, Shape
+from steepest.policy.spaces import Actions, Observations
+
+INPUT_LIMIT = 10.0
+"""Unless a policy is linear, its normalised inputs are clipped to this many standard deviations."""
+
+MAX_PARAMETERS = 50_000_000
+_LEAST, _MOST = np.array(-INPUT_LIMIT, np.float32), np.array(INPUT_LIMIT, np.float32)  # NumPy takes arrays soonest.
+
+
+class Weights(NamedTuple):
+    params: Array  # [size], or [members, size] for a population.
+    centre: Array  # The normaliser: (inputs - centre) * gain.
+    gain: Array
+    spread: Array  # Multiplies each output's exploration noise.
+
+
+class Actor(Protocol):
+    @property
+    def observations(self) -> Observations: ...
+    @property
+    def actions(self) -> Actions: ...
+    def bind(self, xp: Namespace, weights: Weights) -> Any: ...
+    def blank(self, xp: Namespace, count: int) -> Array: ...
+    def inputs(self, xp: Namespace, observation: Array, memory: Array) -> Array: ...
+    def act(
+        self, xp: Namespace, bound: Any, inputs: Array, memory: Array, noise: Array | None
+    ) -> tuple[Array, Array, Array]: ...
+
+
+class Bound(NamedTuple):
+    layers: list[tuple[Array, Array | None]]
+    centre: Array
+    gain: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """A tanh network, or one affine layer when `hidden` is empty. With `products`, it also sees pairs' products.
+
+    With `history` h, its inputs are the observation, then h - 1 earlier (observation, action) pairs,
+    newest first. Before an episode has that many, they are its first observation and the resting action.
+    """
+
+    observations: Observations
+    actions: Actions
+    hidden: tuple[int, ...] = ()
+    history: int = 1
+    bias: bool = True
+    action_scale: tuple[float, ...] | None = None  # Replaces the scale that the bounds would give.
+    products: bool = False
+
+    @classmethod
+    def of(
+        cls, shape: Shape, observations: Observations, actions: Actions, bias: bool, scale: tuple[float, ...] | None
+    ) -> "Network":
+        return cls(observations, actions, shape.hidden, shape.history, bias, scale, isinstance(shape, Bilinear))
+
+    def __post_init__(self) -> None:
+        if self.size > MAX_PARAMETERS:
+            raise SteepestError(f"This policy has {self.size:,} parameters; the limit is {MAX_PARAMETERS:,}.")
+
+    @property
+    def input_size(self) -> int:
+        return self.history * self.observations.size + (self.history - 1) * self.actions.size
+
+    @property
+    def is_linear(self) -> bool:
+        return not (self.hidden or self.products)
+
+    @functools.cached_property
+    def pairs(self) -> tuple[Array, ...]:
+        """The two inputs of each product."""
+        return np.triu_indices(self.input_size if self.products else 0, 1)
+
+    @functools.cached_property
+    def shapes(self) -> list[tuple[int, int]]:
+        features = self.input_size + self.products * math.comb(self.input_size, 2)
+        return list(itertools.pairwise((features, *self.hidden, self.actions.outputs)))
+
+    @property
+    def size(self) -> int:
+        return sum((rows + self.bias) * columns for rows, columns in self.shapes)
+
+    @functools.cached_property
+    def units(self) -> tuple[Array, Array, Array, Array]:
+        """(offset, scale, low, high) of each element of the flat action, as rows."""
+        actions = self.actions
+        offset, scale = actions.units()
+        parts = (offset, self.action_scale or scale, actions.low, actions.high)
+        for_indices = (0, 1, 0, np.inf)
+        rows = [np.append(part, [rest] * len(actions.logits)) for part, rest in zip(parts, for_indices, strict=True)]
+        offset, scale, low, high = np.array(rows, actions.dtype)[:, None]
+        return offset, scale, low, high
+
+    def __str__(self) -> str:
+        kind = f"mlp {'x'.join(map(str, self.hidden))}" if self.hidden else "bilinear" if self.products else "linear"
+        return kind + (f", history {self.history}" if self.history > 1 else "")
+
+    def initial(self, rng: np.random.Generator) -> Weights:
+        """Orthogonal hidden layers, and outputs near zero (at zero without them)."""
+        gains = [np.sqrt(2)] * len(self.hidden) + [0.01 if self.hidden else 0.0]
+        parts = []
+        for (rows, columns), gain in zip(self.shapes, gains, strict=True):
+            parts += [gain * orthogonal(rng, rows, columns).ravel(), np.zeros(columns * self.bias)]
+        params = np.concatenate(parts, dtype=np.float32)
+        spread = np.ones(self.actions.outputs, np.float32)
+        return Weights(params, np.zeros(self.input_size), np.ones(self.input_size), spread)
+
+    def layers(self, params: Array) -> list[tuple[Array, Array | None]]:
+        """Each layer's `[..., rows, columns]` matrix and `[..., 1, columns]` bias."""
+        layers, at, lead = [], 0, params.shape[:-1]
+        for rows, columns in self.shapes:
+            end = at + rows * columns
+            bias = params[..., None, end : end + columns] if self.bias else None
+            layers.append((params[..., at:end].reshape(*lead, rows, columns), bias))
+            at = end + columns * self.bias
+        return layers
+
+    def normalise(self, xp: Namespace, inputs: Array, centre: Array, gain: Array) -> Array:
+        x = ((inputs - centre) * gain).astype(xp.float32)
+        return x if self.is_linear else xp.minimum(xp.maximum(x, _LEAST), _MOST)
+
+    def features(self, xp: Namespace, x: Array) -> Array:
+        """What the first layer sees."""
+        return xp.concatenate([x, x[..., self.pairs[0]] * x[..., self.pairs[1]]], axis=-1) if self.products else x
+
+    def forward(self, xp: Namespace, layers: list[tuple[Array, Array | None]], x: Array) -> Array:
+        x = self.features(xp, x)
+        for depth, (matrix, bias) in enumerate(layers):
+            x = xp.tanh(x) if depth else x
+            x = x.dot(matrix) if x.ndim == 1 else x @ matrix  # For one vector, NumPy's `dot` starts sooner.
+            if bias is not None:
+                x = x + bias
+        return x
+
+    @functools.cached_property
+    def _vector_units(self) -> tuple[Array, ...]:
+        return tuple(row[0] for row in self.units)
+
+    @functools.cached_property
+    def _rescales(self) -> bool:
+        offset, scale, *_ = self.units
+        return bool(offset.any() or (scale != 1).any())
+
+    def legal(self, xp: Namespace, sample: Array) -> Array:
+        offset, scale, low, high = self._vector_units if sample.ndim == 1 else self.units
+        return xp.minimum(xp.maximum(offset + scale * sample if self._rescales else sample, low), high)
+
+    def bind(self, xp: Namespace, weights: Weights) -> Bound:
+        return Bound(self.layers(weights.params), weights.centre[None], weights.gain[None])
+
+    def blank(self, xp: Namespace, count: int) -> Array:
+        """A flag for "the episode has begun", then the window's earlier entries."""
+        return xp.zeros((count, self.input_size - self.observations.size + (self.history > 1)))
+
+    def inputs(self, xp: Namespace, observation: Array, memory: Array) -> Array:
+        if self.history == 1:
+            return observation
+        resting = xp.broadcast_to(self.units[0], (len(observation), self.actions.size))
+        padding = xp.concatenate([observation, resting] * (self.history - 1), axis=1)
+        return xp.concatenate([observation, xp.where(memory[:, :1] > 0, memory[:, 1:], padding)], axis=1)
+
+    def act(
+        self, xp: Namespace, bound: Bound, inputs: Array, memory: Array, noise: Array | None
+    ) -> tuple[Array, Array, Array]:
+        x = self.normalise(xp, inputs, bound.centre, bound.gain)
+        if bound.layers[0][0].ndim == 3:  # A population: each member takes an equal run of the rows.
+            members = x.reshape(len(bound.layers[0][0]), -1, x.shape[1])
+            outputs = self.forward(xp, bound.layers, members).reshape(len(x), -1)
+        elif xp is np and len(x) > 1:
+            # A row of a NumPy matrix product changes in its last bits with the rows beside it. One product
+            # for each row keeps results independent of how simulations are grouped.
+            outputs = self.forward(xp, bound.layers, x[:, None])[:, 0]
+        else:
+            outputs = self.forward(xp, bound.layers, x)
+        sample = distributions.mode(xp, self.actions, outputs if noise is None else outputs + noise)
+        action = self.legal(xp, sample)
+        if self.history > 1:
+            now = self.observations.size
+            window = [xp.ones((len(x), 1)), inputs[:, :now], action, inputs[:, now:]]
+            memory = xp.concatenate(window, axis=1)[:, : memory.shape[1]]
+        return sample, action, memory
+
+
+def orthogonal(rng: np.random.Generator, rows: int, columns: int) -> Array:
+    q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
+    q = q * np.sign(np.diag(r))
+    return q if rows >= columns else q.T

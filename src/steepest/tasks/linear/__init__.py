@@ -1,0 +1,1 @@
+"""Linear systems with quadratic costs."""

@@ -1,0 +1,1 @@
+"""MuJoCo models, stepped on MuJoCo's own threads."""

@@ -1,0 +1,81 @@
+"""Loading MuJoCo models, and what their names and numbers say."""
+
+import copy
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from steepest.core.errors import SteepestError, import_extra, unknown
+from steepest.core.trees import Array
+from steepest.policy.spaces import element_names
+
+mujoco: Any = import_extra("mujoco", "MuJoCo", "mujoco")
+
+# MuJoCo's own handler would write MUJOCO_LOG.TXT into the user's working folder.
+if mujoco.get_mju_user_warning() is None:
+    mujoco.set_mju_user_warning(logging.getLogger("steepest.mujoco").info)
+
+
+def load_model(source: Any) -> Any:
+    """A private model from an MJCF path, MJCF text, an MjSpec or an MjModel."""
+    if isinstance(source, mujoco.MjModel):
+        return copy.copy(source)
+    if isinstance(source, mujoco.MjSpec):
+        return source.compile()
+    if not isinstance(source, str | os.PathLike):
+        raise SteepestError(f"A MuJoCo model is an MJCF path, MJCF text or an MjModel, not a {type(source).__name__}.")
+    is_text = isinstance(source, str) and "<" in source
+    if not is_text and not Path(source).is_file():
+        raise SteepestError(f"There is no MJCF file {source}.")
+    try:
+        return mujoco.MjModel.from_xml_string(source) if is_text else mujoco.MjModel.from_xml_path(str(source))
+    except ValueError as error:
+        raise SteepestError(f"MuJoCo cannot load {'the model' if is_text else source}: {error}") from error
+
+
+def physical_constants(model: Any) -> list[Any]:
+    groups: tuple[str, ...] = ("body_", "jnt_", "dof_", "geom_", "actuator_", "tendon_", "sensor_", "qpos")
+    groups += ("site_", "eq_", "pair_", "key_", "mesh_vert", "hfield_data")
+    arrays = [getattr(model, name) for name in dir(model) if name.startswith(groups)]
+    return [*arrays, *(getattr(model.opt, name) for name in ("timestep", "gravity", "wind", "integrator"))]
+
+
+def control_space(model: Any) -> spaces.Box:
+    """The actuators' control ranges. MuJoCo stores "no range" as [0, 0]."""
+    if model.nu == 0:
+        raise SteepestError("The MuJoCo model has no actuators, so there is nothing to control.")
+    low, high = model.actuator_ctrlrange.T
+    ranged = low < high
+    low, high = np.where(ranged, low, -np.inf), np.where(ranged, high, np.inf)
+    return spaces.Box(low.astype(np.float32), high.astype(np.float32))
+
+
+def control_names(model: Any) -> tuple[str, ...]:
+    """A name for each control. Some actuators take several."""
+    widths = enumerate(model.actuator_ctrlnum.tolist())
+    return tuple(name for i, n in widths for name in element_names(model.actuator(i).name or f"actuator{i}", n))
+
+
+def joint_state_names(model: Any, field: str) -> list[str]:
+    """A name for each column of "qpos" or "qvel"."""
+    starts, total = (model.jnt_qposadr, model.nq) if field == "qpos" else (model.jnt_dofadr, model.nv)
+    widths = enumerate(np.diff(starts, append=total).tolist())
+    return [name for i, n in widths for name in element_names((model.joint(i).name or f"joint{i}") + f".{field}", n)]
+
+
+def sensor_columns(model: Any, names: list[str]) -> tuple[Array, list[str]]:
+    """The columns of `sensordata` for the named sensors, in that order, and each column's name."""
+    known = [model.sensor(index).name for index in range(model.nsensor)]
+    columns: list[int] = []
+    labels: list[str] = []
+    for name in names:
+        if name not in known:
+            raise unknown("sensor", name, known)
+        first, width = model.sensor(name).adr[0], model.sensor(name).dim[0]
+        columns += range(first, first + width)
+        labels += element_names(name, width)
+    return np.array(columns, int), labels

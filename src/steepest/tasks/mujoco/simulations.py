@@ -1,0 +1,284 @@
+"""Stepping a `MujocoTask` on `mujoco.batch`."""
+
+import dataclasses
+import functools
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from steepest.core import seeds
+from steepest.core.errors import SteepestError, finite_number, import_extra, unknown
+from steepest.core.trees import Array
+from steepest.tasks.base import ArraySimulations, Step
+from steepest.tasks.mujoco.model import mujoco
+from steepest.tasks.mujoco.randomisation import Randomiser, lookup
+
+batches: Any = import_extra("mujoco.batch", "MuJoCo 4.2 or later", "mujoco")
+
+# After one of these warnings, MuJoCo quietly restarts the simulation or drops contacts, and goes on.
+_OUT_OF_MEMORY = "MuJoCo ran out of memory for contacts; raise the model's <size memory>"
+_FAULTS = {
+    int(getattr(mujoco.mjtWarning, f"mjWARN_{name}")): text
+    for name, text in [
+        ("CONTACTFULL", _OUT_OF_MEMORY),
+        ("CNSTRFULL", _OUT_OF_MEMORY),
+        *((f"BAD{field.upper()}", f"MuJoCo diverged in {field}") for field in ("qpos", "qvel", "qacc", "ctrl")),
+    ]
+}
+# Counters that split an episode's seed. A step's own draws count upward from _STEPS.
+_RANDOMISE, _BIAS, _PUSH, _STEPS = np.arange(4, dtype=np.uint64)[:, None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Push:
+    """Once in every `interval` seconds, at a random moment, a force acts on `body` for `duration` seconds.
+
+    Each of its world-frame components is uniform within ±`force` newtons; one number means x and y alike.
+    """
+
+    body: str
+    force: float | tuple[float, float, float]
+    interval: float = 2.0
+    duration: float = 0.1
+
+    def __post_init__(self) -> None:
+        if np.shape(self.force) not in ((), (3,)) or not np.isfinite(self.force).all():
+            raise SteepestError(f"A Push's force is one number of newtons, or three, not {self.force!r}.")
+        finite_number("A Push's interval", self.interval, positive=True)
+        finite_number("A Push's duration", self.duration, positive=True)
+
+
+class Sim:
+    """Many simulations, seen as MuJoCo shows one, with a leading axis: `sim.qpos` is `[N, nq]`.
+
+    Every array of `MjData` is an attribute. `sim.joint(name).qpos`, `sim.body(name).xpos`,
+    `sim.sensor(name).data` and the other named views are true values, free of noise.
+    """
+
+    rate: Array
+
+    def __init__(self, batch: Any) -> None:
+        self._batch, self.model = batch, batch.model
+        self._contact_forces = np.zeros((batch.nsim, batch.model.nbody, 6))
+        self._outdated = np.zeros(batch.nsim, bool)
+        self._contacts, self._equalities, self._applied = map(batch.bind, ("ncon", "ne", "xfrc_applied"))
+        self.read_contact_forces = False
+        self.bindings = 0  # A derived field is zero until the batch's next call after its first use.
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("actuator", "body", "camera", "geom", "joint", "sensor", "site", "tendon"):
+            found: Any = functools.cache(functools.partial(_Named, self, name))
+        elif name in batches.DATA_FIELDS:
+            found = self._batch.bind(name)
+            self.bindings += 1
+        elif name == "rate":
+            raise SteepestError("sim.rate needs the MujocoTask's `track` function.")
+        else:
+            raise unknown("MuJoCo field", name, batches.DATA_FIELDS)
+        setattr(self, name, found)
+        return found
+
+    @property
+    def cfrc_ext(self) -> Array:
+        """External forces on bodies, which `mj_step` leaves for `mj_rnePostConstraint` to compute."""
+        self.read_contact_forces = True
+        if np.count_nonzero(self._outdated):
+            self._contact_forces[self._outdated] = 0.0
+            # Each costs a copy of its whole MjData. A robot in the air, with nothing pulling at it, needs none.
+            touched = self._contacts | self._equalities | self._applied.any(axis=(1, 2)) | self.model.ntendon
+            for slot in np.flatnonzero(self._outdated & (touched > 0)).tolist():
+                data = self._batch.get_data(slot, self.scratch)
+                mujoco.mj_rnePostConstraint(self.model, data)
+                self._contact_forces[slot] = data.cfrc_ext
+            self._outdated.fill(False)
+        return self._contact_forces
+
+    @functools.cached_property
+    def scratch(self) -> Any:
+        return mujoco.MjData(self.model)
+
+    def note_step(self, running: Array | None) -> None:
+        if running is None:
+            self._outdated.fill(True)
+        else:
+            self._outdated[:] = running
+
+    def note_reset(self, slots: Array) -> None:
+        self._outdated[slots], self._contact_forces[slots] = False, 0.0
+
+
+class _Named(types.SimpleNamespace):
+    """One object's live slices, each looked up once: the batch's own views search at every access."""
+
+    def __init__(self, sim: Sim, kind: str, name: str) -> None:
+        super().__init__(_sim=sim, _view=lookup(sim._batch, kind, name))
+
+    def __getattr__(self, field: str) -> Array:
+        if field == "cfrc_ext":
+            return self._sim.cfrc_ext[:, self._view.id]
+        setattr(self, field, getattr(self._view, field))
+        self._sim.bindings += 1
+        return getattr(self, field)
+
+
+class MujocoSimulations(ArraySimulations):
+    def __init__(self, task: Any, count: int, threads: int) -> None:
+        self._task, self._count = task, count
+        persistent = task.refresh or task.reads_contact_forces
+        self._batch = batches.Batch(task.model, count, min(threads, count), persistent)
+        self._stage = int(mujoco.mjtStage.mjSTAGE_VEL if task.refresh else mujoco.mjtStage.mjSTAGE_NONE)
+        self._controls = self._batch.ctrl
+        self._warnings = self._batch.warning[:, min(_FAULTS) : max(_FAULTS) + 1, 1]  # A live view of their counts.
+        self._randomiser = Randomiser(task.model, task.randomize)
+        for field in self._randomiser.fields:  # Before any view of them is taken, or it would show nominal values.
+            self._batch.expand(field)
+        self._errors: dict[int, str] = {}
+        self._pushed = lookup(self._batch, "body", task.push.body).xfrc_applied[:, :3] if task.push else None
+        self.sim = Sim(self._batch)
+        self.state = {
+            "physics": self._batch.state,
+            "seed": np.zeros(count, np.uint64),
+            "time": np.zeros(count, np.uint64),
+            "queue": np.zeros((count, task.delay, task.model.nu)),
+        }
+        self._bind_fields()
+
+    def _bind_fields(self) -> None:
+        """Call each function once, so that the batch computes what they read from the first step on."""
+        task = self._task
+        with np.errstate(all="ignore"):
+            if task.track:
+                self.sim.rate = np.zeros_like(task.track(self.sim), float)
+                self.state["tracked"] = self.sim.rate.copy()
+            self._measure(np.zeros((self._count, task.model.nu)))
+
+    def reset(self, slots: Array, episode_seeds: Array) -> Array:
+        task, batch, state = self._task, self._batch, self.state
+        state["seed"][slots], state["time"][slots] = episode_seeds, 0
+        self._randomise(slots)
+        if self._errors:
+            self._errors = {slot: message for slot, message in self._errors.items() if slot not in slots}
+        batch.reset(slots, stage=0)
+        if task.reset:
+            data = self.sim.scratch
+            for slot, seed in zip(slots.tolist(), episode_seeds.tolist(), strict=True):
+                mujoco.mj_resetData(task.model, data)
+                task.reset(data, np.random.default_rng(seed))
+                mujoco.mj_getState(task.model, data, batch.state[slot], mujoco.mjtState.mjSTATE_INTEGRATION)
+        state["queue"][slots] = self._controls[slots, None]
+        batch.forward(slots)
+        self.sim.note_reset(slots)
+        if task.track:
+            state["tracked"][slots] = task.track(self.sim)[slots]
+            self.sim.rate[slots] = 0.0
+        return self._observe()[slots]
+
+    def step(self, actions: Array, running: Array | None) -> Step:
+        task, state, sim = self._task, self.state, self.sim
+        if task.delay:
+            self._controls[:] = state["queue"][:, 0]
+            state["queue"][:] = np.concatenate([state["queue"][:, 1:], actions[:, None]], axis=1)
+        else:
+            self._controls[:] = actions
+        if self._pushed is not None:
+            self._pushed[:] = self._push_forces()
+        try:
+            self._batch.step(running, task.substeps, self._stage)
+        except batches.SimulationError as error:
+            self._errors |= {slot: self._batch.error(slot) for slot in error.ids.tolist()}
+        if task.push or task.noise is not None:  # Nothing else reads the time.
+            state["time"] += 1
+        sim.note_step(running)
+        if task.track:
+            tracked = task.track(sim)
+            sim.rate = (tracked - state["tracked"]) / task.dt
+            state["tracked"][:] = tracked
+        bindings = sim.bindings
+        step = self._measure(actions)
+        if sim.bindings != bindings:
+            raise SteepestError(
+                "A MujocoTask's functions must read the same fields at every call, not only inside an `if`."
+            )
+        if np.count_nonzero(self._warnings):
+            step.reward[self._warnings.any(axis=1)] = np.nan
+        if self._errors:
+            step.reward[list(self._errors)] = np.nan
+        return step
+
+    def restore(self, slot: int, saved: Any) -> bool:
+        self.state["seed"][slot] = saved["seed"]
+        self._randomise(np.array([slot]))
+        return super().restore(slot, saved)
+
+    def fault(self, slot: int) -> str | None:
+        counts = self._warnings[slot]
+        return _FAULTS[min(_FAULTS) + counts.argmax()] if counts.any() else self._errors.get(slot)
+
+    def true_states(self) -> dict[str, Array]:
+        return {"qpos": self.sim.qpos.copy(), "qvel": self.sim.qvel.copy()}
+
+    def _measure(self, actions: Array) -> Step:
+        task, sim = self._task, self.sim
+        reward = self._column("reward", task.reward(sim, actions), float)
+        ended = self._column("terminated", task.terminated(sim), bool) if task.terminated else None
+        return Step(self._observe(), reward, np.zeros(self._count, bool) if ended is None else ended)
+
+    def _column(self, name: str, values: Any, dtype: type) -> Array:
+        column: Array = np.array(values, dtype)
+        if column.shape == (self._count,):
+            return column
+        if isinstance(values, np.generic) and self._count > 1:  # What a reduction over the whole batch gives.
+            raise mixing(name)
+        if column.shape in ((), (self._count, 1)):
+            return np.broadcast_to(column.ravel(), self._count).copy()
+        raise SteepestError(
+            f"The MujocoTask's `{name}` must give one value for each of the {self._count} simulations, not "
+            f"shape {column.shape}. A joint's qpos is [N, 1]: take [:, 0] before mixing it with [N] arrays."
+        )
+
+    def _observe(self) -> Array:
+        task, state = self._task, self.state
+        seen = task.observe(self.sim)
+        observation = np.array(seen, float) if type(seen) is np.ndarray else self._join(seen)
+        if observation.ndim != 2 or len(observation) != self._count:
+            raise SteepestError(
+                f"The MujocoTask's `observe` must give one row for each of the {self._count} simulations, "
+                f"not shape {observation.shape}. To join several arrays, return them in a list or a dict."
+            )
+        if task.bias is not None:
+            observation += task.bias * seeds.normal(np, seeds.derive(state["seed"], _BIAS), len(task.bias))
+        if task.noise is not None:
+            stream = seeds.derive(state["seed"], _STEPS + state["time"])
+            observation += task.noise * seeds.normal(np, stream, len(task.noise))
+        return observation
+
+    def _join(self, seen: Any) -> Array:
+        parts = seen.values() if isinstance(seen, Mapping) else seen if isinstance(seen, list | tuple) else [seen]
+        if any(np.shape(part)[:1] != (self._count,) for part in parts):
+            raise mixing("observe")
+        return np.concatenate([np.reshape(part, (self._count, -1)) for part in parts], axis=1, dtype=float)
+
+    def _push_forces(self) -> Array:
+        push, state = self._task.push, self.state
+        period, length = (max(1, round(seconds / self._task.dt)) for seconds in (push.interval, push.duration))
+        cycle, phase = np.divmod(state["time"], period)
+        draws = seeds.uniform(np, seeds.derive(seeds.derive(state["seed"], _PUSH), cycle), 4)
+        since = phase - np.floor(draws[:, 3] * max(period - length + 1, 1))
+        limit = push.force if np.ndim(push.force) else (push.force, push.force, 0.0)
+        return ((since >= 0) & (since < length))[:, None] * (2 * draws[:, :3] - 1) * limit
+
+    def _randomise(self, slots: Array) -> None:
+        if self._randomiser.fields:
+            for field, values in self._randomiser.draw(seeds.derive(self.state["seed"][slots], _RANDOMISE)).items():
+                self._batch.expand(field)[slots] = values
+            self._batch.set_const(slots)
+
+
+def mixing(function: str) -> SteepestError:
+    return SteepestError(
+        f"The MujocoTask's `{function}` mixes up simulations: one's result depends on the others in its batch. "
+        "Each array has a row for each simulation, so index columns ([:, 2]), give sum, norm, any and the like "
+        "an axis (axis=1), and draw no random numbers there."
+    )

@@ -1,0 +1,185 @@
+"""A MuJoCo model with an observation, a reward and a start, stepped on MuJoCo's own threads."""
+
+import copy
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+
+from steepest.core import seeds
+from steepest.core.errors import SteepestError, finite_number, unknown, whole_number
+from steepest.core.trees import Array
+from steepest.policy.spaces import element_names
+from steepest.tasks.base import MAX_HORIZON, Simulations, Task, Termination, checked_termination
+from steepest.tasks.identity import fingerprint
+from steepest.tasks.mujoco.model import (
+    control_names,
+    control_space,
+    joint_state_names,
+    load_model,
+    mujoco,
+    physical_constants,
+    sensor_columns,
+)
+from steepest.tasks.mujoco.randomisation import lookup
+from steepest.tasks.mujoco.simulations import MujocoSimulations, Push, Sim, mixing
+
+PerInput: TypeAlias = float | Sequence[float] | Mapping[str, float]
+
+
+class MujocoTask(Task):
+    """A robot from an MJCF file.
+
+    `observe(sim)`, `reward(sim, action)` and `terminated(sim)` work on many simulations at once, one row
+    for each; see `Sim`. `observe` gives an array, or a list or dict of arrays to be joined. It may instead
+    be a list of sensor names; by default it is qpos and qvel. `reset(data, rng)` sets one episode's start
+    in a freshly reset `MjData`, or is a keyframe's name. `dt` is the control period in seconds, a whole
+    number of the model's time steps.
+
+    Args:
+        track: `track(sim)` gives a quantity whose change per second over each step is `sim.rate`.
+        randomize: {field: (low, high)}, a range of factors drawn for each episode and each object. A field
+            is "mass", "friction", "gain" or "damping"; "mass:NAME" picks one object.
+        noise, bias: The standard deviation of the error added to the observation at each step, and once
+            for each episode: one number, one for each input, or {name: number}.
+        delay: How many control steps pass before an action reaches the actuators.
+        push: Random pushes on one body.
+        termination: "failure" (never better than surviving), "goal" or "neutral".
+        refresh: Recompute positions, velocities and their sensors after each step. Without it they are
+            one physics step old, as in Gymnasium's tasks.
+    """
+
+    path = "mujoco"
+
+    def __init__(
+        self,
+        model: str | Path | Any,
+        *,
+        reward: Callable[[Sim, Array], Array],
+        observe: Callable[[Sim], Any] | Sequence[str] | None = None,
+        terminated: Callable[[Sim], Array] | None = None,
+        reset: Callable[[Any, np.random.Generator], None] | str | None = None,
+        dt: float | None = None,
+        horizon: int = 1000,
+        track: Callable[[Sim], Array] | None = None,
+        randomize: Mapping[str, tuple[float, float]] | None = None,
+        noise: PerInput = 0.0,
+        bias: PerInput = 0.0,
+        delay: int = 0,
+        push: Push | None = None,
+        termination: Termination = "failure",
+        refresh: bool = True,
+    ) -> None:
+        self.model = load_model(model)
+        self.label = Path(model).stem if isinstance(model, Path | str) and "<" not in str(model) else "MujocoTask"
+        if isinstance(reset, str):
+            reset = functools.partial(_from_keyframe, lookup(self.model, "keyframe", reset).id)
+        if not (callable(reward) and all(each is None or callable(each) for each in (terminated, reset, track))):
+            raise SteepestError("A MujocoTask's reward, terminated, reset and track must be functions.")
+        if not isinstance(push, Push | None):
+            raise SteepestError(f'push must be a Push, such as Push("torso", force=5.0), not {push!r}.')
+        self.reward, self.terminated, self.reset, self.track = reward, terminated, reset, track
+        self.randomize, self.push, self.refresh = dict(randomize or {}), push, refresh
+        self.horizon = whole_number("horizon", horizon, most=MAX_HORIZON)
+        self.delay = whole_number("delay (in control steps)", delay, least=0, most=1000)
+        self.termination = checked_termination(termination)
+        self.substeps = _substeps(self.model.opt.timestep, dt)
+        self.dt: float = self.substeps * self.model.opt.timestep
+        self.action_space = control_space(self.model)
+        self.action_names = control_names(self.model)
+        self.observe: Callable[[Sim], Any] = _joint_state
+        if callable(observe):
+            self.observe = observe
+        elif observe is None:
+            self.observation_names = (*joint_state_names(self.model, "qpos"), *joint_state_names(self.model, "qvel"))
+        else:
+            columns, names = sensor_columns(self.model, [observe] if isinstance(observe, str) else list(observe))
+            self.observe, self.observation_names = functools.partial(_sensors, columns), tuple(names)
+        self.noise = self.bias = None
+        self.reads_contact_forces = True
+        size = self._rehearse()
+        self.observation_space = spaces.Box(-np.inf, np.inf, (size,), np.float64)
+        self.noise, self.bias = self._per_input("noise", noise, size), self._per_input("bias", bias, size)
+
+    def simulations(self, count: int, threads: int) -> Simulations:
+        return MujocoSimulations(self, count, threads)
+
+    def fingerprint(self) -> str:
+        functions = (self.observe, self.reward, self.terminated, self.reset, self.track)
+        push = self.push and dataclasses.astuple(self.push)
+        options = (self.dt, self.horizon, self.randomize, self.noise, self.bias, self.delay, push)
+        return fingerprint(physical_constants(self.model), functions, options, self.termination, self.refresh)
+
+    def scaled(self, field: str, factor: float) -> Self:
+        """This task with a field such as "mass" or "gain:left" fixed at `factor` times the model's value."""
+        task = copy.copy(self)
+        task.randomize = self.randomize | {field: (factor, factor)}
+        return task
+
+    def _rehearse(self) -> int:
+        """Run the user's functions briefly, to catch mistakes at once. Returns the observation's size.
+
+        A simulation must give the same results alone as among others: a sum with no axis does not. At the
+        last step the others are thrown far from their start, to set off any termination.
+        """
+        rng = seeds.generator(0, seeds.Purpose.START)
+        everyone, watched = np.arange(7), np.arange(3, 5)
+        episode_seeds = seeds.draw(rng, len(everyone))
+        offset, scale = self.actions.units()
+        actions = offset + scale * rng.uniform(-1, 1, (3, len(everyone), self.actions.size))
+        throws = np.array([[1.0], [-1.0], [30.0], [0.0], [0.0], [-30.0], [3.0]])
+        results = []
+        for slots in (everyone, watched):
+            simulations = MujocoSimulations(self, len(slots), threads=1)
+            sim = simulations.sim
+            with np.errstate(all="ignore"):
+                simulations.reset(np.arange(len(slots)), episode_seeds[slots])
+                steps = [simulations.step(action[slots], None) for action in actions[:-1]]
+                sim.qpos[:] += throws[slots]
+                sim.qvel[:] += throws[slots]
+                steps.append(simulations.step(actions[-1, slots], None))
+            results.append([np.stack(field, axis=1) for field in list(zip(*steps, strict=True))[:3]])
+        for name, together, apart in zip(("observe", "reward", "terminated"), *results, strict=True):
+            if together[watched].shape != apart.shape or not np.allclose(together[watched], apart, 1e-9, 0, True):
+                raise mixing(name)
+        self.reads_contact_forces = sim.read_contact_forces
+        if isinstance(seen := self.observe(sim), Mapping):
+            parts = (element_names(name, np.size(rows[0])) for name, rows in seen.items())
+            self.observation_names = tuple(name for part in parts for name in part)
+        return int(results[0][0].shape[-1])
+
+    def _per_input(self, what: str, given: PerInput, size: int) -> Any:
+        values: Any = given
+        if isinstance(given, Mapping):
+            sensors = [re.sub(r"\[\d+\]$", "", name) for name in self.observation_names]
+            for name in given.keys() - set(sensors):
+                raise unknown(f"observed name in {what}:", name, sensors)
+            values = [given.get(name, 0.0) for name in sensors] or 0.0
+        values = np.asarray(values, float)
+        if values.shape not in ((), (size,)) or not np.all((values >= 0) & (values < np.inf)):
+            raise SteepestError(f"{what} must be one standard deviation, or one for each of the {size} inputs.")
+        return np.broadcast_to(values, size) if values.any() else None
+
+
+def _substeps(timestep: float, dt: float | None) -> int:
+    ratio = 1.0 if dt is None else finite_number("dt", dt, positive=True) / timestep
+    if round(ratio) < 1 or abs(ratio - round(ratio)) > 1e-6 * ratio:
+        raise SteepestError(f"dt = {dt} s must be a whole multiple of the model's time step, {timestep} s.")
+    return round(ratio)
+
+
+def _from_keyframe(index: int, data: Any, rng: np.random.Generator) -> None:
+    mujoco.mj_resetDataKeyframe(data.model, data, index)
+
+
+def _joint_state(sim: Sim) -> Array:
+    return np.concatenate([sim.qpos, sim.qvel], axis=1)
+
+
+def _sensors(columns: Array, sim: Sim) -> Array:
+    return sim.sensordata[:, columns]

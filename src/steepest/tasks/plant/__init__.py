@@ -1,0 +1,1 @@
+"""Systems given as reset and step functions."""

@@ -1,0 +1,265 @@
+"""A system given as reset and step functions."""
+
+import copy
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from steepest.core import seeds, tracing, trees
+from steepest.core.errors import SteepestError, finite_number, whole_number
+from steepest.core.runtime import jax_scope
+from steepest.core.trees import Array, Namespace
+from steepest.policy.spaces import element_names
+from steepest.tasks.base import (
+    MAX_HORIZON,
+    Simulations,
+    Task,
+    Termination,
+    checked_termination,
+)
+from steepest.tasks.gym.task import EnvironmentTask
+from steepest.tasks.identity import fingerprint
+from steepest.tasks.plant.integration import sampled_step
+from steepest.tasks.plant.simulations import PlantEnvironment, PlantSimulations, StepwiseSimulations
+
+StepFunction: TypeAlias = Callable[[Any, Any, Array], tuple[Any, Array, Array]]
+
+
+class Episode(NamedTuple):
+    """A plant's episode in flight. Each step's keys derive from the seed and the time."""
+
+    state: Any
+    seed: Array
+    time: Array
+
+
+class Plant(Task):
+    """A system in physical units, written for one episode with `jax.numpy`.
+
+    `reset(key) -> state` gives any nesting of arrays; `step(state, action, key) -> (state, reward,
+    terminated)`; `observe(state, key)` defaults to the whole state. Floats are float64. `horizon` is in
+    steps. `termination` says what ending early means: a "failure" never beats surviving, whereas with
+    "goal" or "neutral" the rewards alone decide. Functions that JAX cannot trace are run step by step in
+    worker processes instead; there, `np.random.default_rng(key)` gives random numbers.
+    """
+
+    cheap = True
+    max_slots = 1024
+
+    def __init__(
+        self,
+        reset: Callable[[Array], Any],
+        step: StepFunction,
+        action_space: gymnasium.Space[Any],
+        horizon: int,
+        observe: Callable[[Any, Array], Any] | None = None,
+        *,
+        dt: float | None = None,
+        termination: Termination = "failure",
+        name: str = "Plant",
+    ) -> None:
+        if not (callable(reset) and callable(step) and (observe is None or callable(observe))):
+            raise SteepestError("A Plant's reset, step and observe must be functions.")
+        if not isinstance(action_space, gymnasium.Space):
+            raise SteepestError("action_space must be a Gymnasium space, such as gymnasium.spaces.Box(-1, 1, (2,)).")
+        self.reset, self.step, self.observe = reset, step, observe
+        self.action_space, self.label = action_space, name
+        self.horizon = whole_number("horizon", horizon, most=MAX_HORIZON)
+        self.dt = None if dt is None else finite_number("dt", dt, positive=True)
+        self.termination = checked_termination(termination)
+
+    @classmethod
+    def continuous(
+        cls,
+        reset: Callable[[Array], Any],
+        derivative: Callable[[Any, Any], Any],
+        reward: Callable[[Any, Any], Array],
+        action_space: gymnasium.Space[Any],
+        horizon: int,
+        dt: float,
+        *,
+        substeps: int = 4,
+        terminated: Callable[[Any], Array] | None = None,
+        disturb: Callable[[Any, Array], Any] | None = None,
+        **options: Any,
+    ) -> Self:
+        """A plant from dx/dt = `derivative(state, action)`, with the action held for `dt` seconds.
+
+        Each sample takes `substeps` RK4 steps. A dict of derivatives may leave out the constant entries
+        of a dict state. `reward(state, action)` and `terminated(state)` see the state after the sample.
+        `disturb(state, key) -> state` runs before each sample, for process noise and other jumps.
+        """
+        substeps = whole_number("substeps", substeps, most=100_000)
+        step = functools.partial(sampled_step, derivative, reward, terminated, disturb, dt, substeps)
+        return cls(reset, step, action_space, horizon, dt=dt, **options)
+
+    @functools.cached_property
+    def observation_space(self) -> gymnasium.Space[Any]:  # type: ignore[override]
+        with jax_scope():
+            if self.traceable:
+                import jax
+
+                return _space_of(jax.eval_shape(functools.partial(self._first_sight, jax.numpy), np.uint64(0)))
+            return _space_of(self._first_sight(np, np.zeros((), np.uint64)))
+
+    @functools.cached_property
+    def observation_names(self) -> tuple[str, ...]:  # type: ignore[override]
+        leaves = self.observations.space.leaves() if self.observations.space.children else ()
+        return tuple(name for path, leaf in leaves for name in element_names(path, leaf.elements))
+
+    @functools.cached_property
+    def obstacle(self) -> str | None:
+        """Why this plant cannot be compiled, or None if it can."""
+        return tracing.obstacle(self._first_step, np.uint64(0), np.zeros(self.actions.size, self.actions.dtype))
+
+    @functools.cached_property
+    def traceable(self) -> bool:
+        return self.obstacle is None
+
+    def begin(self, xp: Namespace, seed: Array) -> Episode:
+        state = self.reset(_key(xp, seed, xp.zeros((), xp.uint64)))
+        return Episode(_widen(xp, state), seed, xp.zeros((), xp.uint64))
+
+    def advance(self, xp: Namespace, episode: Episode, action: Array) -> tuple[Episode, Array, Array]:
+        key = _key(xp, episode.seed, 2 * episode.time + 2)
+        result = self.step(episode.state, _widen(xp, self.actions.decode(xp, action)), key)
+        if not (isinstance(result, tuple) and len(result) == 3):
+            raise SteepestError("A Plant's step must return (state, reward, terminated).")
+        reward, terminated = xp.asarray(result[1], xp.float64), xp.asarray(result[2], bool)
+        if reward.size != 1 or terminated.size != 1:
+            raise SteepestError(
+                f"A Plant's reward and terminated must each be one value; their shapes are {reward.shape} "
+                f"and {terminated.shape}."
+            )
+        state = result[0] if xp is np else _conform(result[0], episode.state)
+        return Episode(state, episode.seed, episode.time + 1), reward.reshape(()), terminated.reshape(())
+
+    def see(self, xp: Namespace, episode: Episode) -> Array:
+        return self.observations.flatten(xp, self.sight(xp, episode))
+
+    def sight(self, xp: Namespace, episode: Episode) -> Any:
+        if self.observe is None:
+            return episode.state
+        return self.observe(episode.state, _key(xp, episode.seed, 2 * episode.time + 1))
+
+    def _first_sight(self, xp: Namespace, seed: Array) -> Any:
+        return self.sight(xp, self.begin(xp, seed))
+
+    def _first_step(self, seed: Array, action: Array) -> Any:
+        xp = seed.__array_namespace__()
+        episode, *outcome = self.advance(xp, self.begin(xp, seed), action)
+        return self.sight(xp, episode), outcome
+
+    def simulations(self, count: int, threads: int) -> Simulations:
+        return PlantSimulations(self, count) if self.traceable else StepwiseSimulations(self, count)
+
+    def fingerprint(self) -> str:
+        functions = (self.reset, self.step, self.observe)
+        return fingerprint(functions, self.actions.space.to_json(), self.horizon, self.termination)
+
+    def fastest(self, allow_jax: bool = True) -> Task:
+        if not self.traceable:
+            return self._stepwise
+        # Compiled programs are kept by plant, so one whose constants were edited since must become a new plant.
+        traced = tracing.digest(self._first_step, np.uint64(0), np.zeros(self.actions.size, self.actions.dtype))
+        versions = self._versions
+        return versions.setdefault((traced, self.horizon, self.termination), copy.copy(self) if versions else self)
+
+    @functools.cached_property
+    def _versions(self) -> dict[Any, Task]:
+        return {}
+
+    @functools.cached_property
+    def _stepwise(self) -> Task:
+        make = functools.partial(PlantEnvironment, self)
+        task = EnvironmentTask(make(), make if self._episodes_are_separate() else None)
+        task.horizon, task.termination, task.dt, task.label = self.horizon, self.termination, self.dt, self.label
+        task.observation_names, task.time_limited = self.observation_names, True
+        _announce(f"{self.label} runs step by step, far slower than a compiled plant: {self.obstacle}.")
+        return task
+
+    def _episodes_are_separate(self) -> bool:
+        """False when the functions drive one simulator kept outside the state, which episodes cannot share."""
+        twins = StepwiseSimulations(self, 2)
+        twins.reset(np.arange(2), np.zeros(2, np.uint64))
+        offset, scale = self.actions.units()
+        action: Array = np.append(offset + scale / 2, [0] * len(self.actions.logits)).astype(self.actions.dtype)
+        step = twins.step(np.stack([action, action]), None)
+        first, second = np.column_stack([step.observation, step.reward])
+        return np.array_equal(first, second, equal_nan=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_stepwise", "_versions")}
+
+
+@functools.cache
+def _announce(message: str) -> None:
+    logging.getLogger("steepest").warning(message)
+
+
+def _key(xp: Namespace, seed: Array, counter: Array) -> Array:
+    """A raw JAX key, which `np.random.default_rng` accepts as well."""
+    bits = seeds.derive(xp.reshape(seed, (1,)), xp.reshape(counter, (1,)))
+    return (bits >> np.array([32, 0], np.uint64)).astype(xp.uint32)
+
+
+def _widen(xp: Namespace, tree: Any) -> Any:
+    """Floats as float64, so that a small change to a large quantity is not rounded away."""
+
+    def widen(leaf: Any) -> Any:
+        is_float = isinstance(leaf, float) or getattr(getattr(leaf, "dtype", None), "kind", "") == "f"
+        if xp is np and hasattr(leaf, "at"):  # A JAX array stays one, since the user's step may rely on that.
+            return leaf.astype(float) if is_float else leaf
+        return xp.asarray(leaf, xp.float64)[()] if is_float else leaf if xp is np else xp.asarray(leaf)
+
+    if xp is np:
+        return trees.map_leaves(lambda _, leaf: widen(leaf), tree)
+    import jax
+
+    return jax.tree.map(widen, tree)
+
+
+def _conform(state: Any, before: Any) -> Any:
+    """`state` with the types of `before`, as a compiled loop requires."""
+    import jax
+
+    def conform(path: Any, old: Array, new: Any) -> Array:
+        new, name = jax.numpy.asarray(new), f"state{jax.tree_util.keystr(path)}"
+        if new.shape != old.shape and not new.size == old.size == 1:  # A one-element action often spreads so.
+            raise SteepestError(f"The Plant's {name} has shape {old.shape} from reset but {new.shape} from step.")
+        if new.dtype.kind == "f" and old.dtype.kind != "f":
+            raise SteepestError(
+                f"The Plant's {name} is {old.dtype} from reset but a float from step. "
+                "In reset, write it as a float: 0.0 rather than 0."
+            )
+        return new.astype(old.dtype).reshape(old.shape)
+
+    structure: Any = jax.tree.structure
+    if structure(state) != structure(before):
+        raise SteepestError(
+            f"The Plant's reset gives a state like {structure(before)}, but its step gives {structure(state)}."
+        )
+    return jax.tree_util.tree_map_with_path(conform, before, state)
+
+
+def _space_of(sight: Any) -> gymnasium.Space[Any]:
+    if hasattr(sight, "_asdict"):
+        return spaces.Dict([(name, _space_of(part)) for name, part in sight._asdict().items()])
+    if dataclasses.is_dataclass(sight):
+        return spaces.Dict([(field.name, _space_of(getattr(sight, field.name))) for field in dataclasses.fields(sight)])
+    if isinstance(sight, Mapping):
+        return spaces.Dict([(name, _space_of(sight[name])) for name in sorted(sight)])
+    if isinstance(sight, tuple | list):
+        return spaces.Tuple(map(_space_of, sight))
+    if not (hasattr(sight, "shape") or isinstance(sight, int | float)):
+        raise SteepestError(
+            f"A Plant's observation must be arrays, in dicts or tuples, not a {type(sight).__name__}. "
+            "Give it an `observe` function that picks them out."
+        )
+    return spaces.Box(-np.inf, np.inf, getattr(sight, "shape", ()), np.float64)

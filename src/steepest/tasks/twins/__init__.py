@@ -1,0 +1,1 @@
+"""Faster forms of Gymnasium's own tasks."""
