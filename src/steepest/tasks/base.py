@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import gymnasium
 
+from steepest.core.batch import Episodes
 from steepest.core.errors import SteepestError, unknown
 from steepest.core.trees import Array
 from steepest.policy.actors.network import Actor
@@ -88,6 +89,7 @@ class Task(abc.ABC):
     observation_names: tuple[str, ...] = ()
     action_names: tuple[str, ...] = ()
     termination: Termination = "neutral"
+    termination_assumed = False  # True when the user did not say what an early ending means.
     time_limited = True  # False when `horizon` is only a guard against endless episodes.
     finite_horizon = False  # True when nothing after the horizon matters, so that it ends the return.
     path = "arrays"  # What the host's rollouts call themselves on this task.
@@ -125,6 +127,15 @@ class Task(abc.ABC):
     def assess(self, policy: Policy) -> dict[str, Any]:
         """Exact facts about a policy that a run on this task should report."""
         return {}
+
+    def notes(self, episodes: Episodes) -> list[str]:
+        """What every result from these episodes must say."""
+        if self.time_limited or episodes.lengths.max() < self.horizon:
+            return []
+        return [
+            f"The environment has no time limit, so episodes were cut at {self.horizon:,} steps. "
+            "Set one with --env-arg max_episode_steps=N."
+        ]
 
     def identity(self) -> dict[str, Any]:
         return identify(self)

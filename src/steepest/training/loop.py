@@ -145,11 +145,7 @@ class Trainer:
                 f"{progress.faults:,} episodes gave a number that was not finite, and counted as failures. "
                 f"The first: {progress.first_fault}."
             )
-        if not task.time_limited and episodes.lengths.max() >= task.horizon:
-            notes.append(
-                f"The environment has no time limit, so episodes were cut at {task.horizon:,} steps. "
-                "Set one with --env-arg max_episode_steps=N."
-            )
+        notes += task.notes(episodes)
         policy = self._policy(best)
         overhead = progress.overhead_steps + self._rollouts.overhead_steps
         return Run(

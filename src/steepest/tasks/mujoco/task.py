@@ -72,7 +72,7 @@ class MujocoTask(Task):
         bias: PerInput = 0.0,
         delay: int = 0,
         push: Push | None = None,
-        termination: Termination = "failure",
+        termination: Termination | None = None,
         refresh: bool = True,
     ) -> None:
         self.model = load_model(model)
@@ -87,7 +87,7 @@ class MujocoTask(Task):
         self.randomize, self.push, self.refresh = dict(randomize or {}), push, refresh
         self.horizon = whole_number("horizon", horizon, most=MAX_HORIZON)
         self.delay = whole_number("delay (in control steps)", delay, least=0, most=1000)
-        self.termination = checked_termination(termination)
+        self.termination, self.termination_assumed = checked_termination(termination or "failure"), not termination
         self.substeps = _substeps(self.model.opt.timestep, dt)
         self.dt: float = self.substeps * self.model.opt.timestep
         self.action_space = control_space(self.model)

@@ -61,7 +61,7 @@ class Plant(Task):
         observe: Callable[[Any, Array], Any] | None = None,
         *,
         dt: float | None = None,
-        termination: Termination = "failure",
+        termination: Termination | None = None,
         name: str = "Plant",
     ) -> None:
         if not (callable(reset) and callable(step) and (observe is None or callable(observe))):
@@ -72,7 +72,7 @@ class Plant(Task):
         self.action_space, self.label = action_space, name
         self.horizon = whole_number("horizon", horizon, most=MAX_HORIZON)
         self.dt = None if dt is None else finite_number("dt", dt, positive=True)
-        self.termination = checked_termination(termination)
+        self.termination, self.termination_assumed = checked_termination(termination or "failure"), not termination
 
     @classmethod
     def continuous(
@@ -180,6 +180,7 @@ class Plant(Task):
         make = functools.partial(PlantEnvironment, self)
         task = EnvironmentTask(make(), make if self._episodes_are_separate() else None)
         task.horizon, task.termination, task.dt, task.label = self.horizon, self.termination, self.dt, self.label
+        task.termination_assumed = self.termination_assumed
         task.observation_names, task.time_limited = self.observation_names, True
         _announce(f"{self.label} runs step by step, far slower than a compiled plant: {self.obstacle}.")
         return task
