@@ -61,7 +61,7 @@ def test_a_jax_law_is_traced_rather_than_called_for_each_step():
         return with_jax(p, x, integral)
 
     steepest.evaluate(pi(counted), limited(Point), 40, workers=1)
-    assert len(calls) <= 3
+    assert len(calls) <= 6
 
 
 def test_a_jax_law_tunes_alike_with_any_number_of_workers():

@@ -2,37 +2,39 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 from steepest.core.errors import SteepestError, whole_number
 
 MAX_HISTORY = 1000
 
 
+class Shape:
+    history: int
+    hidden: tuple[int, ...] = ()
+    products: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "history", whole_number("history", self.history, most=MAX_HISTORY))
+
+
 @dataclasses.dataclass(frozen=True)
-class Linear:
+class Linear(Shape):
     """An affine policy over the last `history` observations and the actions between them."""
 
     history: int = 1
-    hidden: ClassVar[tuple[int, ...]] = ()
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "history", whole_number("history", self.history, most=MAX_HISTORY))
 
 
 @dataclasses.dataclass(frozen=True)
-class Bilinear:
+class Bilinear(Shape):
     """Affine in those inputs and in the product of each pair of them, so that one input can schedule another's gain."""
 
     history: int = 1
-    hidden: ClassVar[tuple[int, ...]] = ()
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "history", whole_number("history", self.history, most=MAX_HISTORY))
+    products: ClassVar = True
 
 
 @dataclasses.dataclass(frozen=True)
-class MLP:
+class MLP(Shape):
     """A tanh network over the last `history` observations and the actions between them."""
 
     hidden: tuple[int, ...] = (64, 64)
@@ -42,16 +44,11 @@ class MLP:
         if not isinstance(self.hidden, tuple | list) or not self.hidden:
             raise SteepestError(f"hidden must list the layers' widths, such as (64, 64), not {self.hidden!r}.")
         object.__setattr__(self, "hidden", tuple(whole_number("A layer's width", n) for n in self.hidden))
-        object.__setattr__(self, "history", whole_number("history", self.history, most=MAX_HISTORY))
-
-
-Shape: TypeAlias = Linear | Bilinear | MLP
+        super().__post_init__()
 
 
 def to_json(shape: Shape) -> dict[str, Any]:
-    return {"hidden": list(shape.hidden), "history": shape.history} | (
-        {"products": True} if isinstance(shape, Bilinear) else {}
-    )
+    return {"hidden": list(shape.hidden), "history": shape.history} | ({"products": True} if shape.products else {})
 
 
 def from_json(stored: Mapping[str, Any]) -> Shape:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from steepest.core.errors import SteepestError
+from steepest.policy.actors.base import Weights
 from steepest.policy.actors.controller import Controller, ControllerActor
-from steepest.policy.actors.network import Network, Weights
+from steepest.policy.actors.network import Network
 from steepest.policy.loading import load
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import Linear, Shape

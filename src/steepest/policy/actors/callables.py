@@ -4,18 +4,20 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from steepest.core.trees import Array, Namespace
-from steepest.policy.actors.network import Weights
+from steepest.policy.actors.base import Actor
 from steepest.policy.spaces import Actions, Observations
 
 
 @dataclasses.dataclass(frozen=True)
-class CallableActor:
+class CallableActor(Actor):
     """Any function of an observation. One that has `reset()`, or a method of such an object, has memory."""
+
+    stays_here: ClassVar = True
 
     function: Callable[[Any], Any]
     observations: Observations
@@ -31,9 +33,6 @@ class CallableActor:
         except Exception:  # Locks, sockets and foreign handles each refuse in their own way.
             return True
 
-    def bind(self, xp: Namespace, weights: Weights) -> None:
-        return None
-
     def blank(self, xp: Namespace, count: int) -> Array:
         functions = np.empty(count, object)
         for index in range(count):
@@ -43,11 +42,8 @@ class CallableActor:
                 reset()
         return functions
 
-    def inputs(self, xp: Namespace, observation: Array, memory: Array) -> Array:
-        return observation
-
     def act(
-        self, xp: Namespace, bound: None, inputs: Array, memory: Array, noise: Array | None
+        self, xp: Namespace, bound: Array, inputs: Array, memory: Array, noise: Array | None
     ) -> tuple[Array, Array, Array]:
         chosen = [call(self.observations.unflatten(np, row)) for call, row in zip(memory, inputs, strict=True)]
         action = np.stack([self.actions.encode(np, choice) for choice in chosen])

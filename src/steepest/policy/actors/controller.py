@@ -7,15 +7,16 @@ import functools
 import sys
 import uuid
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
-from steepest.core import trees
+from steepest.core import tracing, trees
 from steepest.core.errors import SteepestError, unknown
 from steepest.core.runtime import jax_scope
 from steepest.core.trees import Array, Namespace
-from steepest.policy.actors.network import Weights
+from steepest.policy.actors.base import Actor, Weights
 from steepest.policy.spaces import Actions, Observations
 
 Law: TypeAlias = Callable[[Any, Any, Any], tuple[Any, Any]]
@@ -70,17 +71,19 @@ class Controller:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: value.shape for name, value in self.params.items()}
 
-    def named(self, flat: Array) -> dict[str, Any]:
-        """Flat parameters by name, with single numbers as Python floats."""
-        return {name: value if value.ndim else float(value) for name, value in _unravel(self.params, flat).items()}
+
+class NeedsController(SteepestError):
+    """The file holds a Controller's parameters, and its function was not given."""
 
 
 @dataclasses.dataclass(frozen=True)
-class ControllerActor:
+class ControllerActor(Actor):
     """A controller on one task's spaces. Its memory is flattened to one float64 row for each episode.
 
     On the host, a law that JAX can trace is compiled if it uses JAX itself, or if `jit` is set.
     """
+
+    kind: ClassVar = "controller"
 
     controller: Controller = dataclasses.field(compare=False)
     observations: Observations
@@ -100,20 +103,57 @@ class ControllerActor:
     def _memory_leaves(self) -> dict[str, Array]:
         return trees.flatten(self._memory)
 
-    def memory_to_json(self) -> Any:
-        return _to_json(self._memory)
+    def to_json(self) -> dict[str, Any]:
+        return {"shapes": list(self.controller.shapes.items()), "memory": _to_json(self._memory)}
+
+    @classmethod
+    def from_json(cls, stored: Any, observations: Observations, actions: Actions, path: Path, controller: Any) -> Self:
+        sizes = {name: tuple(shape) for name, shape in stored["shapes"]}
+        if controller is None:
+            raise NeedsController(
+                f"{path} holds the parameters of a Controller ({', '.join(sizes)}) but, as it holds no code, "
+                "not its function. Pass that as `controller=`, or on the command line as --controller file.py:name."
+            )
+        if not isinstance(controller, Controller):
+            params = {name: np.broadcast_to(0.0, shape) for name, shape in sizes.items()}
+            controller = Controller(controller, params, _from_json(stored["memory"]))
+        if list(controller.shapes.items()) != list(sizes.items()):
+            raise SteepestError(f"{path} holds the parameters {sizes}, but the Controller has {controller.shapes}.")
+        return cls(controller, observations, actions)
+
+    def on(self, observations: Observations, actions: Actions, jit: bool) -> Self:
+        return type(self)(self.controller, observations, actions, jit)
+
+    @property
+    def size(self) -> int:
+        return self.controller.start.size
+
+    @property
+    def search_box(self) -> tuple[Array, Array, Array]:
+        return self.controller.scale, self.controller.low, self.controller.high
+
+    @property
+    def definition(self) -> tuple[Any, ...]:
+        law = self.controller
+        return law.function, law.memory, law.low, law.high, law.scale
+
+    @property
+    def traceable(self) -> bool:
+        import jax.numpy as jnp
+
+        rows = self.controller.start, np.zeros((2, self.observations.size)), self.blank(np, 2)
+        return tracing.obstacle(functools.partial(self.act, jnp, noise=None), *rows) is None
+
+    def named(self, params: Array) -> dict[str, Any]:
+        """Single numbers are Python floats."""
+        named = _unravel(self.controller.params, params)
+        return {name: value if value.ndim else float(value) for name, value in named.items()}
 
     def initial(self) -> Weights:
         return Weights(self.controller.start, np.zeros(0), np.zeros(0), np.zeros(0, np.float32))
 
-    def bind(self, xp: Namespace, weights: Weights) -> Array:
-        return weights.params
-
     def blank(self, xp: Namespace, count: int) -> Array:
         return xp.tile(_ravel(np, self._memory_leaves.values()), (count, 1))
-
-    def inputs(self, xp: Namespace, observation: Array, memory: Array) -> Array:
-        return observation
 
     def act(
         self, xp: Namespace, bound: Array, inputs: Array, memory: Array, noise: Array | None
@@ -174,11 +214,9 @@ class _HostLaw:
         actor = self._actor
         if not (actor.jit or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(actor.call(np, *row)))):
             return None
-        act_once = functools.partial(actor.act_once, jax.numpy)
-        try:
-            jax.eval_shape(act_once, *row)
-        except Exception:  # A real fault in the law is raised again, plainly, row by row.
+        if not actor.traceable:
             return None
+        act_once = functools.partial(actor.act_once, jax.numpy)
         compiled: Callable[..., Any] = jax.jit(lambda *rows: jax.lax.map(lambda row: act_once(*row), rows))
         return compiled
 
@@ -186,7 +224,7 @@ class _HostLaw:
 _host_law = functools.lru_cache(maxsize=16)(_HostLaw)
 
 
-def memory_from_json(data: Any) -> Any:
+def _from_json(data: Any) -> Any:
     """A stored controller's first memory. A named tuple comes back as one with the same fields."""
     if data is None:
         return None
@@ -194,8 +232,8 @@ def memory_from_json(data: Any) -> Any:
     if kind == "array":
         return np.array(content, float)
     if kind in ("tuple", "list"):
-        return (tuple if kind == "tuple" else list)(map(memory_from_json, content))
-    fields = {name: memory_from_json(value) for name, value in content}
+        return (tuple if kind == "tuple" else list)(map(_from_json, content))
+    fields = {name: _from_json(value) for name, value in content}
     return fields if kind == "dict" else collections.namedtuple("Memory", fields)(**fields)
 
 

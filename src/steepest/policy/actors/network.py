@@ -1,22 +1,21 @@
-"""Linear, bilinear and MLP policies: one forward pass, for NumPy on the host and for JAX under `jit`.
-
-A network is an *actor*, the thing that rollouts run. Actors work on rows, one for each simulation:
-`bind` prepares the weights, `blank` gives the memory at an episode's start, `inputs` joins memory
-and observation, and `act` returns the raw sample, the legal action and the next memory.
-"""
+"""Linear, bilinear and MLP policies: one forward pass, for NumPy on the host and for JAX under `jit`."""
 
 import dataclasses
 import functools
 import itertools
 import math
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
 
 from steepest.core.errors import SteepestError
 from steepest.core.trees import Array, Namespace
 from steepest.policy import distributions
-from steepest.policy.shapes import Bilinear, Shape
+from steepest.policy.actors.base import Actor as Actor
+from steepest.policy.actors.base import Weights as Weights
+from steepest.policy.shapes import Shape, from_json
 from steepest.policy.spaces import Actions, Observations
 
 INPUT_LIMIT = 10.0
@@ -26,26 +25,6 @@ MAX_PARAMETERS = 50_000_000
 _LEAST, _MOST = np.array(-INPUT_LIMIT, np.float32), np.array(INPUT_LIMIT, np.float32)  # NumPy takes arrays soonest.
 
 
-class Weights(NamedTuple):
-    params: Array  # [size], or [members, size] for a population.
-    centre: Array  # The normaliser: (inputs - centre) * gain.
-    gain: Array
-    spread: Array  # Multiplies each output's exploration noise.
-
-
-class Actor(Protocol):
-    @property
-    def observations(self) -> Observations: ...
-    @property
-    def actions(self) -> Actions: ...
-    def bind(self, xp: Namespace, weights: Weights) -> Any: ...
-    def blank(self, xp: Namespace, count: int) -> Array: ...
-    def inputs(self, xp: Namespace, observation: Array, memory: Array) -> Array: ...
-    def act(
-        self, xp: Namespace, bound: Any, inputs: Array, memory: Array, noise: Array | None
-    ) -> tuple[Array, Array, Array]: ...
-
-
 class Bound(NamedTuple):
     layers: list[tuple[Array, Array | None]]
     centre: Array
@@ -53,34 +32,50 @@ class Bound(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Network:
+class Network(Actor):
     """A tanh network, or one affine layer when `hidden` is empty. With `products`, it also sees pairs' products.
 
     With `history` h, its inputs are the observation, then h - 1 earlier (observation, action) pairs,
     newest first. Before an episode has that many, they are its first observation and the resting action.
     """
 
+    kind: ClassVar = "network"
+    has_distribution: ClassVar = True
+    is_users: ClassVar = False
+
     observations: Observations
     actions: Actions
     hidden: tuple[int, ...] = ()
     history: int = 1
     bias: bool = True
-    action_scale: tuple[float, ...] | None = None  # Replaces the scale that the bounds would give.
+    action_scale: tuple[float, ...] | None = None
     products: bool = False
 
     @classmethod
     def of(
         cls, shape: Shape, observations: Observations, actions: Actions, bias: bool, scale: tuple[float, ...] | None
-    ) -> "Network":
-        return cls(observations, actions, shape.hidden, shape.history, bias, scale, isinstance(shape, Bilinear))
+    ) -> Self:
+        return cls(observations, actions, shape.hidden, shape.history, bias, scale, shape.products)
+
+    @classmethod
+    def from_json(cls, stored: Any, observations: Observations, actions: Actions, path: Path, controller: Any) -> Self:
+        if controller is not None:
+            raise SteepestError(f"{path} holds a network, which takes no `controller`.")
+        scale = None if stored["action_scale"] is None else tuple(map(float, stored["action_scale"]))
+        if len(actions.low) != actions.continuous or (scale and len(scale) != actions.continuous):
+            raise ValueError("its actions' bounds and scale do not fit their space")
+        return cls.of(from_json(stored), observations, actions, bool(stored["bias"]), scale)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("hidden", "history", "bias", "action_scale", "products")}
 
     def __post_init__(self) -> None:
         if self.size > MAX_PARAMETERS:
             raise SteepestError(f"This policy has {self.size:,} parameters; the limit is {MAX_PARAMETERS:,}.")
 
     @property
-    def input_size(self) -> int:
-        return self.history * self.observations.size + (self.history - 1) * self.actions.size
+    def is_gain(self) -> bool:
+        return self.is_linear and not self.actions.logits
 
     @property
     def is_linear(self) -> bool:
@@ -100,16 +95,17 @@ class Network:
     def size(self) -> int:
         return sum((rows + self.bias) * columns for rows, columns in self.shapes)
 
-    @functools.cached_property
-    def units(self) -> tuple[Array, Array, Array, Array]:
-        """(offset, scale, low, high) of each element of the flat action, as rows."""
-        actions = self.actions
-        offset, scale = actions.units()
-        parts = (offset, self.action_scale or scale, actions.low, actions.high)
-        for_indices = (0, 1, 0, np.inf)
-        rows = [np.append(part, [rest] * len(actions.logits)) for part, rest in zip(parts, for_indices, strict=True)]
-        offset, scale, low, high = np.array(rows, actions.dtype)[:, None]
-        return offset, scale, low, high
+    @property
+    def width(self) -> int:
+        return max(map(max, self.shapes))
+
+    @property
+    def fan_in(self) -> int:
+        return max(rows for rows, _ in self.shapes)
+
+    @property
+    def weight_shapes(self) -> list[tuple[int, ...]]:
+        return [(self.size,), (self.input_size,), (self.input_size,), (self.actions.outputs,)]
 
     def __str__(self) -> str:
         kind = f"mlp {'x'.join(map(str, self.hidden))}" if self.hidden else "bilinear" if self.products else "linear"
@@ -134,6 +130,14 @@ class Network:
             layers.append((params[..., at:end].reshape(*lead, rows, columns), bias))
             at = end + columns * self.bias
         return layers
+
+    def gain(self, weights: Weights) -> tuple[Array, Array]:
+        if not self.is_gain:
+            return super().gain(weights)
+        ((matrix, bias),) = self.layers(weights.params.astype(float))
+        offset, scale = (row[0].astype(float) for row in self.units[:2])
+        k = -(weights.gain[:, None] * matrix * scale).T
+        return k, offset + k @ weights.centre + (0 if bias is None else scale * bias[0])
 
     def normalise(self, xp: Namespace, inputs: Array, centre: Array, gain: Array) -> Array:
         x = ((inputs - centre) * gain).astype(xp.float32)
@@ -164,6 +168,16 @@ class Network:
     def legal(self, xp: Namespace, sample: Array) -> Array:
         offset, scale, low, high = self._vector_units if sample.ndim == 1 else self.units
         return xp.minimum(xp.maximum(offset + scale * sample if self._rescales else sample, low), high)
+
+    def shortcut(self, weights: Weights) -> Callable[[Any], Any] | None:
+        """Without memory there is no need for rows, and vectors take fewer and quicker operations."""
+        layers = [(matrix, None if bias is None else bias[0]) for matrix, bias in self.layers(weights.params)]
+        return functools.partial(self._respond, layers, weights.centre, weights.gain) if self.history == 1 else None
+
+    def _respond(self, layers: list[tuple[Array, Array | None]], centre: Array, gain: Array, observation: Any) -> Any:
+        x = self.normalise(np, self.observations.flatten(np, observation), centre, gain)
+        sample = distributions.mode(np, self.actions, self.forward(np, layers, x))
+        return self.actions.decode(np, self.legal(np, sample))
 
     def bind(self, xp: Namespace, weights: Weights) -> Bound:
         return Bound(self.layers(weights.params), weights.centre[None], weights.gain[None])
@@ -199,6 +213,15 @@ class Network:
             window = [xp.ones((len(x), 1)), inputs[:, :now], action, inputs[:, now:]]
             memory = xp.concatenate(window, axis=1)[:, : memory.shape[1]]
         return sample, action, memory
+
+
+def as_network(actor: Actor, needed_by: str) -> Network:
+    if not actor.has_distribution:
+        raise SteepestError(
+            f"{needed_by} needs a policy with an action distribution, which a Controller lacks. "
+            "Tune it with cma, es, ars, fd, ga or uniform."
+        )
+    return cast(Network, actor)
 
 
 def orthogonal(rng: np.random.Generator, rows: int, columns: int) -> Array:

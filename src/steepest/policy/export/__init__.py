@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 
 from steepest.core import storage
 from steepest.core.errors import SteepestError
+from steepest.policy.actors.controller import NeedsController
 from steepest.policy.export import c99, gains, onnx_graph
-from steepest.policy.loading import NeedsController, load
+from steepest.policy.loading import load
 from steepest.policy.policy import Policy
 
 _WRITERS: dict[str, Callable[[Policy], bytes | str]] = {

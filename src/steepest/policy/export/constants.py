@@ -7,7 +7,7 @@ import numpy as np
 from steepest.core import trees
 from steepest.core.errors import SteepestError
 from steepest.core.trees import Array
-from steepest.policy.actors.network import Network
+from steepest.policy.actors.network import Network, as_network
 from steepest.policy.export import interface
 from steepest.policy.policy import Policy
 
@@ -31,11 +31,11 @@ class Constants(NamedTuple):
 
 
 def network_of(policy: Policy) -> Network:
-    if not isinstance(policy.actor, Network):
+    if policy.actor.controller:
         raise SteepestError(
             "A Controller's law is your own Python, so only its tuned parameters can be exported: name a .json file."
         )
-    return policy.actor
+    return as_network(policy.actor, "Export")
 
 
 def constants_of(policy: Policy) -> Constants:

@@ -8,17 +8,14 @@ import numpy as np
 
 from steepest.core.errors import SteepestError
 from steepest.core.trees import Array
-from steepest.policy.actors.network import Network
 from steepest.policy.export import interface
-from steepest.policy.export.constants import network_of
 from steepest.policy.policy import Policy
 
 _SHOWN = 400  # Any more numbers would scroll off the screen.
 
 
 def has_gains(policy: Policy) -> bool:
-    actor = policy.actor
-    return not isinstance(actor, Network) or (actor.is_linear and not actor.actions.logits)
+    return policy.actor.is_gain or policy.actor.controller is not None
 
 
 def to_json(policy: Policy) -> str:
@@ -27,7 +24,7 @@ def to_json(policy: Policy) -> str:
             "JSON holds u = -Kx + b, which only a linear policy with continuous actions has. "
             "Export this one to a .c or .onnx file."
         )
-    content = _linear_law(policy) if isinstance(policy.actor, Network) else _parameters(policy)
+    content = _linear_law(policy) if policy.actor.is_gain else _parameters(policy)
     try:
         return json.dumps(content, indent=2, allow_nan=False) + "\n"
     except ValueError as error:
@@ -36,7 +33,7 @@ def to_json(policy: Policy) -> str:
 
 def describe(policy: Policy) -> list[str]:
     """The same numbers as lines for a terminal."""
-    if not isinstance(policy.actor, Network):
+    if not policy.actor.is_gain:
         return [f"{_printable(name)} = {value!s:.{_SHOWN}}" for name, value in _parameters(policy).items()]
     law = _linear_law(policy)
     limited = any(bound is not None for bound in law["low"] + law["high"])
@@ -55,7 +52,7 @@ def _parameters(policy: Policy) -> dict[str, Any]:
 
 
 def _linear_law(policy: Policy) -> dict[str, Any]:
-    network, (gain, offset) = network_of(policy), policy.gain()
+    network, (gain, offset) = policy.actor, policy.gain()
     observations, actions = interface.observation_names(policy), interface.action_names(policy)
     earlier = [f"{name}(t-{lag})" for lag in range(1, network.history) for name in observations + actions]
     law = {
