@@ -55,22 +55,6 @@ def around(centre, spread, seeds=10):
     return (centre + spread * np.linspace(-1, 1, seeds)).tolist()
 
 
-@pytest.mark.parametrize("count", [1, 3, 4, 5, 10, 31])
-def test_iqm_is_the_quarter_trimmed_mean(count):
-    values = np.random.default_rng(count).normal(size=count)
-    assert statistics.iqm(values) == pytest.approx(stats.trim_mean(values, 0.25))
-
-
-def test_the_interval_is_scipys_percentile_bootstrap():
-    values = np.random.default_rng(0).normal(size=30)
-    theirs = stats.bootstrap([values], statistics.iqm, method="percentile", vectorized=False, rng=0, n_resamples=4000)
-    assert statistics.iqm_interval(values[None])[1:] == pytest.approx(theirs.confidence_interval, abs=0.04)
-
-
-def test_the_bootstrap_resamples_within_tasks():
-    assert statistics.iqm_interval(np.array([[0.0] * 4, [1.0] * 4])) == (0.5, 0.5, 0.5)
-
-
 def test_improvement_is_mann_whitneys_statistic():
     first, second = np.random.default_rng(0).integers(4, size=(2, 1, 10))
     assert statistics.improvement(first, second) == pytest.approx(stats.mannwhitneyu(first[0], second[0])[0] / 100)
@@ -83,10 +67,6 @@ def test_welchs_test_and_bounds_are_scipys():
     assert [bound[1] for bound in statistics.shortfall_bounds(scores, 0)] == pytest.approx(
         list(theirs.confidence_interval(0.9))
     )
-
-
-def test_holms_correction():
-    assert statistics.holm(np.array([0.04, 0.01, 0.03, 0.6])) == pytest.approx([0.09, 0.04, 0.09, 0.6])
 
 
 def test_the_permutation_test_bounds_welchs_from_below():

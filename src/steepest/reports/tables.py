@@ -1,4 +1,4 @@
-"""Tables, for pages and as CSV."""
+"""Tables and numbers: for a terminal, for pages and as CSV."""
 
 import csv
 import dataclasses
@@ -24,15 +24,21 @@ class Table:
         """Names beside their values, with no header."""
         return cls((), list(pairs.items()), caption)
 
+    @classmethod
+    def of_rows(cls, rows: Sequence[Mapping[str, Any]], caption: str = "") -> Self:
+        """A column for each name that any row has."""
+        columns = list({name: None for row in rows for name in row})
+        return cls(columns, [[row.get(name, "") for name in columns] for row in rows], caption)
+
     def to_csv(self) -> str:
         """Numbers keep every digit. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
         text = io.StringIO()
         csv.writer(text).writerows(map(_inert, row) for row in (self.columns, *self.rows))
         return text.getvalue()
 
-    def to_text(self) -> str:
+    def to_text(self, digits: int = 4) -> str:
         """Aligned columns for a terminal, under the caption."""
-        rows = [[printable(show(cell)) for cell in row] for row in (self.columns, *self.rows) if row]
+        rows = [[printable(show(cell, digits)) for cell in row] for row in (self.columns, *self.rows) if row]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return "\n".join([printable(self.caption), *lines] if self.caption else lines)
@@ -43,7 +49,7 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def show(value: Any) -> str:
+def show(value: Any, digits: int = 4) -> str:
     """A cell as people read it."""
     if value is None:
         return "–"
@@ -52,8 +58,12 @@ def show(value: Any) -> str:
     if isinstance(value, numbers.Integral):
         return f"{value:,}"
     if isinstance(value, numbers.Real) and math.isfinite(value):
-        return f"{value:,.0f}" if 1e3 <= abs(float(value)) < 1e9 else f"{value:.4g}"
+        return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(float(value)) < 1e9 else f"{value:.{digits}g}"
     return str(value)
+
+
+def listed(names: Sequence[str], last: str = "and") -> str:
+    return f"{', '.join(names[:-1])} {last} {names[-1]}" if len(names) > 1 else "".join(names)
 
 
 def _inert(value: Any) -> Any:

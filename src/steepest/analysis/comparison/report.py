@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from steepest.analysis.comparison import folder as names
-from steepest.analysis.comparison import statistics
 from steepest.analysis.comparison.folder import ComparisonFolder
 from steepest.analysis.comparison.result import Comparison, Row
 from steepest.analysis.comparison.scoring import DEFAULT_TARGET_SCORE
 from steepest.core import storage
+from steepest.core.statistics import LEVEL, iqm
 from steepest.core.trees import Array
 from steepest.reports.charts import Chart, Series, costs_on_log_axis
 from steepest.reports.page import FILE_NAME, Page, Section
@@ -118,7 +118,7 @@ def _pairs(comparison: Comparison) -> Table:
     ]
     caption = (
         "The probability that a run of the first returns more than a run of the second, and the corrected p-values "
-        f"of their being equal. One of {statistics.LEVEL} or less separates them."
+        f"of their being equal. One of {LEVEL} or less separates them."
     )
     return Table(["first", "second", "first is better", "p: return", "p: samples", "p: time"], rows, caption)
 
@@ -173,7 +173,7 @@ def _curves(comparison: Comparison, task: str, axis: str) -> Chart:
             values = np.stack([_held(curve, column, grid) for curve in curves], axis=1)
             low, high = np.quantile(values, [0.25, 0.75], axis=1, method="inverted_cdf")
             label = _with_policy(comparison, entry, task)
-            series.append(Series(label, grid, statistics.iqm(values), low, high, colour=index))
+            series.append(Series(label, grid, iqm(values), low, high, colour=index))
     levels = [("target", board.target), *comparison.references[task].items()]
     caption = "Lines are IQMs over seeds. Bands hold the middle half of the seeds."
     chart = Chart(f"Progress against {axis}", axis, "return", series, axis == "seconds", levels=levels, caption=caption)

@@ -15,8 +15,9 @@ from steepest.analysis.comparison.scoring import Board
 from steepest.analysis.comparison.terms import Terms
 from steepest.analysis.comparison.verdict import Contest, Simplest
 from steepest.core import storage
+from steepest.core.statistics import LEVEL, iqm, iqm_interval
 from steepest.core.trees import Array
-from steepest.reports.findings import listed
+from steepest.reports.tables import listed
 
 Row: TypeAlias = dict[str, Any]
 
@@ -99,7 +100,7 @@ class Comparison:
         return [
             self._standing(task, entry, index)
             for task, board in self.boards.items()
-            for index, entry in sorted(enumerate(self.terms.entries), key=lambda e: -statistics.iqm(board.merits[e[0]]))
+            for index, entry in sorted(enumerate(self.terms.entries), key=lambda e: -iqm(board.merits[e[0]]))
         ]
 
     @functools.cached_property
@@ -146,7 +147,7 @@ class Comparison:
             "winners": {measure: contest.winner for measure, contest in self.contests.items()},
             "leaders": {measure: contest.leaders for measure, contest in self.contests.items()},
             "simplest": self.simplest and dataclasses.asdict(self.simplest),
-            "level": statistics.LEVEL,
+            "level": LEVEL,
             "margin": self.margin,
             "seeds": self.terms.seeds,
             "tasks": tasks,
@@ -206,4 +207,4 @@ class Comparison:
 
 
 def _interval(name: str, scores: Array) -> Row:
-    return statistics.iqm_interval(scores).columns(name)
+    return iqm_interval(scores).columns(name)

@@ -1,31 +1,16 @@
-"""Statistics over runs. Scores are `[entries, tasks, seeds]`, or `[tasks, seeds]` for one entry."""
+"""Tests between entries. Scores are `[entries, tasks, seeds]`, or `[tasks, seeds]` for one entry."""
 
 import numpy as np
 from scipy import special
 
+from steepest.core.statistics import LEVEL, holm
+from steepest.core.statistics import iqm as iqm
 from steepest.core.trees import Array
-from steepest.reports.findings import Interval
 
-LEVEL = 0.05
 MIN_SEEDS = 3
-_RESAMPLES = 2000
 _PERMUTATIONS = 999
 _BLOCK = 2**21  # Numbers held at once while resampling.
 _LEAST_SPREAD = 1e-3  # Of scores. Runs that agree more closely would make a difference of no consequence certain.
-
-
-def iqm(values: Array) -> Array:
-    """The interquartile mean over the last axis: the mean without the lowest and the highest quarter."""
-    count = values.shape[-1]
-    return np.asarray(np.sort(values)[..., count // 4 : count - count // 4].mean(-1))
-
-
-def iqm_interval(scores: Array) -> Interval:
-    """The IQM over tasks and seeds, with a 95% percentile bootstrap that resamples seeds within each task."""
-    draws = np.random.default_rng(0).integers(scores.shape[1], size=(_RESAMPLES, *scores.shape))
-    resampled = iqm(np.take_along_axis(scores[None], draws, axis=2).reshape(_RESAMPLES, -1))
-    low, high = np.quantile(resampled, [LEVEL / 2, 1 - LEVEL / 2], method="inverted_cdf")  # Safe with -inf.
-    return Interval(float(iqm(scores.ravel())), float(low), float(high))
 
 
 def improvement(first: Array, second: Array) -> float:
@@ -42,14 +27,6 @@ def welch(scores: Array) -> tuple[Array, Array, Array]:
     total = variance[..., :, None] + variance[..., None, :]
     freedom = total**2 * (seeds - 1) / (squares[..., :, None] + squares[..., None, :])
     return mean[..., :, None] - mean[..., None, :], np.sqrt(total), freedom
-
-
-def holm(p: Array) -> Array:
-    """p-values raised so that the chance of any false rejection among them stays within the level."""
-    order = np.argsort(p)
-    adjusted = np.empty(len(p))
-    adjusted[order] = np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1))
-    return np.minimum(adjusted, 1)
 
 
 def p_values(scores: Array) -> Array:

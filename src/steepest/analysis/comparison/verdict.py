@@ -7,7 +7,7 @@ import numpy as np
 
 from steepest.analysis.comparison import statistics
 from steepest.core.trees import Array
-from steepest.reports.findings import listed
+from steepest.reports.tables import listed
 
 _SIMPLEST_FIRST = ("uniform", "ars", "fd", "es", "ga", "cma", "nominal", "reinforce", "npg", "trpo", "ppo")
 

@@ -11,8 +11,8 @@ from steepest.analysis.gradients import statistics
 from steepest.analysis.gradients.sampling import Estimator, Sample
 from steepest.analysis.gradients.statistics import Quality
 from steepest.core import storage
+from steepest.core.statistics import Interval
 from steepest.core.trees import Array
-from steepest.reports.findings import Interval
 
 
 class Reference(NamedTuple):

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from steepest.analysis.gradients.sampling import Sample
+from steepest.core.statistics import Interval
 from steepest.core.trees import Array
-from steepest.reports.findings import Interval
 
 MIN_BATCHES = 4
 

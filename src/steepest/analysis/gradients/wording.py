@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from steepest.analysis.gradients.result import Measured, Reference, Study
 from steepest.analysis.gradients.subject import MEANINGS, NOISY, PLAIN, SMOOTHED
-from steepest.reports.findings import Interval, listed
-from steepest.reports.tables import Table
+from steepest.core.statistics import Interval
+from steepest.reports.tables import Table, listed
 
 FAMILIES = {NOISY: "Noise on actions", SMOOTHED: "Noise on parameters", PLAIN: "One parameter at a time"}
 _UNKNOWN = "cannot tell"
