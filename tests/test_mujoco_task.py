@@ -6,6 +6,7 @@ from probes import assert_same_run
 
 import steepest
 from steepest import MujocoTask, Push, SteepestError
+from steepest.tasks.mujoco.model import load_model, physical_constants
 
 # A puck of 2 kg on two frictionless rails, so that Newton's law gives every answer.
 PUCK = """<mujoco>
@@ -236,3 +237,21 @@ def test_external_forces_are_mujocos_in_the_air_pushed_and_on_the_ground(weld):
         mujoco.mj_rnePostConstraint(task.model, data)
         np.testing.assert_allclose(felt[-1], data.cfrc_ext[1], atol=1e-9)
     assert np.array(felt)[[0, 5, 30, 59]].any(axis=1).tolist() == [bool(weld), True, True, bool(weld)]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "matters"),
+    [
+        *(
+            ("<option", f"<option {option}", True)
+            for option in ('density="1"', 'viscosity="1"', 'cone="elliptic"', 'iterations="3"', 'impratio="2"')
+        ),
+        ("<worldbody>", '<option><flag contact="disable"/></option><worldbody>', True),
+        ("<actuator>", '<contact><exclude body1="world" body2="puck"/></contact><actuator>', True),
+        ('name="disc"', 'name="disc" rgba="1 0 0 1"', False),
+        ("<worldbody>", "<worldbody><light/>", False),
+    ],
+)
+def test_the_physical_constants_hold_all_but_appearance(old, new, matters):
+    before, after = (physical_constants(load_model(text)) for text in (PUCK, PUCK.replace(old, new)))
+    assert matters == any(not np.array_equal(before[name], after[name]) for name in before)

@@ -1,8 +1,10 @@
 """Loading MuJoCo models, and what their names and numbers say."""
 
 import copy
+import ctypes
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,8 @@ from steepest.core.trees import Array
 from steepest.policy.spaces import element_names
 
 mujoco: Any = import_extra("mujoco", "MuJoCo", "mujoco")
+
+_APPEARANCE = re.compile("^(_|name|light_|mat_|tex_|skin_)|rgba|matid|texcoord|castshadow|pathadr")
 
 # MuJoCo's own handler would write MUJOCO_LOG.TXT into the user's working folder.
 if mujoco.get_mju_user_warning() is None:
@@ -37,11 +41,28 @@ def load_model(source: Any) -> Any:
         raise SteepestError(f"MuJoCo cannot load {'the model' if is_text else source}: {error}") from error
 
 
-def physical_constants(model: Any) -> list[Any]:
-    groups: tuple[str, ...] = ("body_", "jnt_", "dof_", "geom_", "actuator_", "tendon_", "sensor_", "qpos")
-    groups += ("site_", "eq_", "pair_", "key_", "mesh_vert", "hfield_data")
-    arrays = [getattr(model, name) for name in dir(model) if name.startswith(groups)]
-    return [*arrays, *(getattr(model.opt, name) for name in ("timestep", "gravity", "wind", "integrator"))]
+def physical_constants(model: Any) -> dict[str, Any]:
+    """Every array and option of the model, but for those that only name things or say how they look."""
+    fields = {name: getattr(model, name) for name in dir(model) if not _APPEARANCE.search(name)}
+    return {
+        **{name: value for name, value in fields.items() if isinstance(value, np.ndarray)},
+        **{f"opt.{name}": getattr(model.opt, name) for name in dir(model.opt) if not name.startswith("_")},
+        "meaninertia": model.stat.meaninertia,  # It scales the solver's tolerance.
+        "invisible": np.append(model.geom_rgba[:, 3], model.mat_rgba[:, 3]) == 0,  # Rays pass through these.
+    }
+
+
+def python_callbacks() -> list[str]:
+    """The physics callbacks that are set to Python functions, which `mujoco.batch` cannot call."""
+    names = ("act_bias", "act_dyn", "act_gain", "contactfilter", "control", "passive", "sensor")
+    found = {f"mjcb_{name}": getattr(mujoco, f"get_mjcb_{name}")() for name in names}
+    return [name for name, callback in found.items() if callback and not isinstance(callback, ctypes._CFuncPtr)]
+
+
+def has_hidden_state(model: Any) -> bool:
+    """Whether steps depend on more than `mj_getState` gives: on which bodies sleep, or on IPC's multipliers."""
+    flags = mujoco.mjtEnableBit
+    return bool(model.opt.enableflags & (int(flags.mjENBL_SLEEP) | int(flags.mjENBL_IPC)) or model.flex_ipc.any())
 
 
 def control_space(model: Any) -> spaces.Box:
