@@ -12,9 +12,9 @@ import scipy.sparse
 
 import steepest
 from steepest import LinearSystem, SteepestError
-from steepest.policy.actors.network import Weights
+from steepest.policy.actors.base import Weights
 from steepest.tasks import lqr
-from steepest.tasks.linear import sources as linear_sources
+from steepest.tasks.linear import sources
 from steepest.tasks.policies import network_for
 from steepest.tasks.resolve import resolve
 
@@ -91,7 +91,7 @@ def test_a_bad_file_is_named_with_its_fault(name, content, message, tmp_path):
 
 def test_an_oversized_file_is_refused_unread(tmp_path):
     with (tmp_path / "huge.toml").open("wb") as file:
-        file.truncate(linear_sources.MAX_FILE_BYTES + 1)
+        file.truncate(sources.MAX_FILE_BYTES + 1)
     with pytest.raises(SteepestError, match="larger than the limit"):
         resolve(tmp_path / "huge.toml")
 

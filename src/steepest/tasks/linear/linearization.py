@@ -9,7 +9,7 @@ from steepest.core.errors import SteepestError, unknown
 from steepest.core.trees import Array
 from steepest.policy.policy import Policy
 from steepest.tasks import lqr
-from steepest.tasks.linear import matrices as linear_matrices
+from steepest.tasks.linear import matrices
 from steepest.tasks.linear.derivatives import Derivatives, differentiate
 from steepest.tasks.linear.system import LinearSystem
 from steepest.tasks.plant.task import Plant
@@ -50,9 +50,9 @@ class Linearization(LinearSystem):
     """
 
     def __init__(
-        self, plant: Plant, found: Derivatives, kept: Array, sources: dict[str, str], *matrices: Array, **options: Any
+        self, plant: Plant, found: Derivatives, kept: Array, sources: dict[str, str], *parts: Array, **options: Any
     ) -> None:
-        super().__init__(*matrices, **options)
+        super().__init__(*parts, **options)
         self._plant, self._found, self._kept = plant, found, kept
         self.cost_sources, self.drift = sources, (found.following - found.state)[kept]
 
@@ -134,7 +134,7 @@ def _costs(plant: Plant, found: Derivatives, kept: Array) -> tuple[dict[str, Arr
 
 
 def _is_cost(curvature: Array) -> bool:
-    return bool(np.isfinite(curvature).all() and curvature.any() and linear_matrices.is_positive(curvature, False))
+    return bool(np.isfinite(curvature).all() and curvature.any() and matrices.is_positive(curvature, False))
 
 
 def _without_rounding(difference: Array, whole: Array) -> Array:
@@ -146,7 +146,7 @@ def _first_valid(a: Array, b: Array, qs: dict[str, Any], rs: dict[str, Any]) -> 
     for r_source, r in rs.items():
         for q_source, q in qs.items():
             try:
-                weights = linear_matrices.weight("Q", q, len(a), False), linear_matrices.weight("R", r, len(b.T), True)
+                weights = matrices.weight("Q", q, len(a), False), matrices.weight("R", r, len(b.T), True)
                 lqr.riccati(a, b, *weights)
             except SteepestError as error:
                 refusal = error

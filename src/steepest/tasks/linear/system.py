@@ -16,7 +16,7 @@ from steepest.policy.policy import Policy
 from steepest.tasks import lqr
 from steepest.tasks.base import MAX_HORIZON, ArraySimulations, Step, Task
 from steepest.tasks.identity import fingerprint
-from steepest.tasks.linear import matrices as linear_matrices
+from steepest.tasks.linear import assessment, matrices
 from steepest.tasks.policies import as_policy
 
 DIVERGED = 1e6
@@ -67,24 +67,24 @@ class LinearSystem(Task):
         if isinstance(dt, int | float) and dt == 0:  # How MATLAB and python-control mark continuous time.
             raise SteepestError("dt is 0. For a continuous-time system, give continuous=True and a sample time as dt.")
         self.dt = None if dt is None else finite_number("dt", dt, positive=True)
-        self.A, self.B = linear_matrices.dynamics(A, B)
+        self.A, self.B = matrices.dynamics(A, B)
         if continuous:
             if self.dt is None:
                 raise SteepestError("A continuous-time system needs a sample time: give dt, in seconds.")
-            self.A, self.B = linear_matrices.hold(self.A, self.B, self.dt)
+            self.A, self.B = matrices.hold(self.A, self.B, self.dt)
         states, inputs = self.B.shape
-        self.Q = linear_matrices.weight("Q", Q, states, definite=False)
-        self.R = linear_matrices.weight("R", R, inputs, definite=True)
+        self.Q = matrices.weight("Q", Q, states, definite=False)
+        self.R = matrices.weight("R", R, inputs, definite=True)
         if not self.Q.any():
             raise SteepestError("Q is zero, so that doing nothing is best. Give some state a weight.")
-        self.noise_std = linear_matrices.per_state("noise_std", noise_std, states, spread=True)
-        self.x0 = linear_matrices.per_state("x0", 0.0 if x0 is None else x0, states)
+        self.noise_std = matrices.per_state("noise_std", noise_std, states, spread=True)
+        self.x0 = matrices.per_state("x0", 0.0 if x0 is None else x0, states)
         x0_std = float(x0 is None) if x0_std is None else x0_std
-        self.x0_std = linear_matrices.per_state("x0_std", x0_std, states, spread=True)
+        self.x0_std = matrices.per_state("x0_std", x0_std, states, spread=True)
         if not (self.noise_std.any() or self.x0.any() or self.x0_std.any()):
             raise SteepestError("x0, x0_std and noise_std are all zero, so that the state never leaves the origin.")
-        self.observation_names = linear_matrices.names("state_names", state_names, states)
-        self.action_names = linear_matrices.names("input_names", input_names, inputs)
+        self.observation_names = matrices.names("state_names", state_names, states)
+        self.action_names = matrices.names("input_names", input_names, inputs)
         self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (states,), np.float64)
         self.action_space = gymnasium.spaces.Box(-np.inf, np.inf, (inputs,), np.float64)
         self.P, self.K = lqr.riccati(self.A, self.B, self.Q, self.R)
@@ -149,9 +149,8 @@ class LinearSystem(Task):
 
     def assess(self, policy: Any) -> dict[str, Any]:
         """How a policy, a `Controller` or a gain matrix compares with the best gains, and whether it is stable."""
-        from steepest.tasks.linear import assessment as linear_assessment
-
-        return linear_assessment.assess(self, policy)
+        yardsticks = assessment.Yardsticks(self.problem, self.P, self.K, self.best_static_gain, self.has_diverged)
+        return assessment.assess(self, as_policy(policy, self), yardsticks)
 
     def _settling(self) -> int:
         """Four time constants of the best loop. In much less, an unstable gain could have the least cost."""
