@@ -1,5 +1,7 @@
 import signal
+import textwrap
 
+import mujoco
 import numpy as np
 import pytest
 from probes import assert_same_run
@@ -27,6 +29,11 @@ PUCK = """<mujoco>
   </sensor>
   <keyframe><key name="away" qpos="3 0"/></keyframe>
 </mujoco>"""
+FAR_FLOOR = PUCK.replace("<worldbody>", '<worldbody><geom name="floor" type="plane" size="9 9 1" pos="0 0 -1"/>')
+
+
+def flagged(model, flag):
+    return model.replace("<worldbody>", f"<option><flag {flag}/></option><worldbody>")
 
 
 def puck(model=PUCK, **options):
@@ -77,9 +84,10 @@ def test_randomisation_spans_its_range_for_each_episode(field, low, high):
 
 def test_named_views_show_each_episodes_own_model():
     ranges = {"mass": (1, 2), "friction": (3, 3)}
-    momentum = puck(reward=lambda sim, u: sim.body("puck").mass * sim.joint("x").qvel, randomize=ranges)
-    np.testing.assert_allclose([episode.rewards[-1] for episode in episodes(momentum, 5)], 1)
-    grip = puck(reward=lambda sim, u: sim.geom("disc").friction[:, 0], randomize=ranges)
+    for mass in (lambda sim: sim.body("puck").mass, lambda sim: sim.body("puck").subtreemass):
+        momentum = puck(FAR_FLOOR, reward=lambda sim, u, m=mass: m(sim) * sim.joint("x").qvel, randomize=ranges)
+        np.testing.assert_allclose([episode.rewards[-1] for episode in episodes(momentum, 5)], 1)
+    grip = puck(FAR_FLOOR, reward=lambda sim, u: sim.geom("disc").friction[:, 0], randomize=ranges)
     assert episodes(grip)[0].rewards[0] == 3
 
 
@@ -126,6 +134,13 @@ def test_mixing_simulations_is_caught_at_once(name, function):
         ({"reward": lambda sim, u: sim.joint("x").qpos + sim.qvel[:, 0]}, "one value for each"),
         ({"randomize": {"mas": (1, 2)}}, "Did you mean 'mass'"),
         ({"randomize": {"mass": 0.1}}, "must be factors"),
+        ({"randomize": {"damping": (1, 2)}}, "'damping' would change nothing"),
+        ({"randomize": {"friction": (1, 2)}}, "'friction' would change nothing"),
+        ({"randomize": {"mass:world": (1, 2)}}, "world has no mass that moves"),
+        ({"reward": lambda sim, u: sim.qfrc_inverse[:, 0]}, "cannot read qfrc_inverse"),
+        ({"reward": lambda sim, u: sim.joint("x").qfrc_inverse}, "cannot read qfrc_inverse"),
+        ({"reward": lambda sim, u: sim.xpos[:, 1, 0] if sim.time.any() else 0.0}, "xpos only inside an `if`"),
+        ({"model": flagged(PUCK, 'sensor="disable"'), "observe": ["place"]}, "reads sensors"),
         ({"push": Push("pock", 1.0)}, "no such body"),
         ({"reset": "home"}, "no such keyframe"),
         ({"model": "absent.xml"}, "no MJCF file"),
@@ -217,8 +232,6 @@ def test_threads_and_resuming_change_nothing_with_every_effect_on(tmp_path):
 
 @pytest.mark.parametrize("weld", ["", '<equality><weld body1="puck"/></equality>'])
 def test_external_forces_are_mujocos_in_the_air_pushed_and_on_the_ground(weld):
-    import mujoco
-
     task = MujocoTask(
         f"""<mujoco><option timestep="0.01" integrator="RK4"/><worldbody><geom type="plane" size="9 9 1"/>
         <body name="puck" pos="0 0 0.3"><joint name="z" type="slide"/><geom size="0.1" mass="1"/></body></worldbody>
@@ -255,3 +268,146 @@ def test_external_forces_are_mujocos_in_the_air_pushed_and_on_the_ground(weld):
 def test_the_physical_constants_hold_all_but_appearance(old, new, matters):
     before, after = (physical_constants(load_model(text)) for text in (PUCK, PUCK.replace(old, new)))
     assert matters == any(not np.array_equal(before[name], after[name]) for name in before)
+
+
+LEG = """<mujoco><option timestep="0.005" integrator="{integrator}"/><worldbody>
+  <geom name="floor" type="plane" size="9 9 1"/>
+  <body name="hip" pos="0 0 0.29">
+    <joint name="x" type="slide" axis="1 0 0"/><joint name="z" type="slide"/><geom size="0.05"/>
+    <body name="shin">
+      <joint name="knee" axis="0 1 0" stiffness="1" {joint}/>
+      <geom name="foot" type="capsule" fromto="0 0 0 0.05 0 -0.27" size="0.03" {foot}/>
+    </body>
+  </body></worldbody>
+  <tendon><fixed name="strap" {tendon}><joint joint="knee" coef="1"/></fixed></tendon>
+  <actuator>{actuator}</actuator>{more}
+</mujoco>"""
+
+
+def leg(**parts):
+    plain = {"integrator": "Euler", "joint": "", "foot": "", "tendon": "", "more": ""}
+    return LEG.format(**plain | {"actuator": '<motor joint="knee"/>'} | parts)
+
+
+def observed(task, steps=25):
+    """The first of two simulations under a swinging control, from the observation at reset onward."""
+    simulations = task.simulations(2, threads=1)
+    first = simulations.reset(np.arange(2), np.arange(2, dtype=np.uint64))
+    later = [simulations.step(np.full((2, task.model.nu), np.cos(t / 3)), None).observation for t in range(steps)]
+    return np.array([first, *later])[:, 0]
+
+
+@pytest.mark.parametrize("integrator", ["Euler", "RK4"])
+@pytest.mark.parametrize("refresh", [True, False])
+@pytest.mark.parametrize("field", ["subtree_linvel", "subtree_angmom", "cacc", "cfrc_int", "cfrc_ext", "energy"])
+def test_fields_filled_on_request_are_mujocos(field, refresh, integrator):
+    def observe(sim):
+        return [getattr(sim, field), sim.energy[:, 1:] if field == "energy" else getattr(sim.body("shin"), field)]
+
+    text = leg(integrator=integrator)
+    task = puck(text, observe=observe, dt=0.02, refresh=refresh, randomize={"mass:shin": (3, 3)})
+    model = mujoco.MjModel.from_xml_string(flagged(text, 'energy="enable"'))
+    model.body_mass[2] *= 3
+    model.body_inertia[2] *= 3
+    mujoco.mj_setConst(model, mujoco.MjData(model))
+    data, expected = mujoco.MjData(model), []
+    for t in range(-1, 25):
+        data.ctrl[0] = np.cos(t / 3) * (t >= 0)
+        mujoco.mj_step(model, data, 4) if t >= 0 else mujoco.mj_forward(model, data)
+        mujoco.mj_rnePostConstraint(model, data)
+        if refresh and not field.startswith("c"):  # Forces stay one physics step old, as force sensors do.
+            mujoco.mj_step1(model, data)
+        mujoco.mj_subtreeVel(model, data)
+        expected.append(np.append(getattr(data, field), getattr(data, field)[-1]))
+    start = field == "cfrc_ext" and not refresh
+    assert np.abs(expected).max() > 0.01
+    np.testing.assert_allclose(observed(task)[start:], expected[start:], atol=1e-8)
+
+
+def test_contact_forces_go_on_exactly_from_a_snapshot():
+    task = puck(leg(), observe=lambda sim: [sim.cfrc_ext, sim.cacc, sim.xpos], dt=0.02)
+    one, other, action = task.simulations(1, 1), task.simulations(1, 1), np.ones((1, 1))
+    one.reset(np.arange(1), np.zeros(1, np.uint64))
+    for _ in range(20):
+        assert other.restore(0, one.snapshot(0))
+        np.testing.assert_array_equal(other.step(action, None).observation, one.step(action, None).observation)
+
+
+PAIR = '<contact><pair geom1="floor" geom2="foot" friction="{0} {0} 0 0 0"/></contact>'
+
+
+@pytest.mark.parametrize(
+    ("field", "parts"),
+    [
+        ("damping", {"joint": 'damping="0 {0}"'}),
+        ("damping:knee", {"actuator": '<motor joint="knee" damping="{0}"/>'}),
+        ("damping", {"actuator": '<motor tendon="strap" damping="0 0 {0}"/>'}),
+        ("damping:strap", {"tendon": 'damping="{0} {0}"'}),
+        ("frictionloss", {"joint": 'frictionloss="{0}"', "tendon": 'frictionloss="{0}"'}),
+        ("friction:foot", {"foot": 'priority="1" friction="{0}"'}),
+        ("friction:foot", {"more": PAIR}),
+        ("friction", {"more": '<option o_friction="{0} {0}"><flag override="enable"/></option>'}),
+        ("gain", {"actuator": '<pid joint="knee" kp="{0}" kv="{0}" ki="{0}"/>'}),
+        ("gain", {"actuator": '<muscle joint="knee" lengthrange="-1 1" force="{0}"/>'}),
+    ],
+)
+def test_a_factor_gives_the_model_that_is_written_with_it(field, parts):
+    plain, halved = (puck(leg(**parts).format(value), dt=0.02) for value in (0.4, 0.2))
+    np.testing.assert_allclose(observed(plain.scaled(field, 0.5)), observed(halved), atol=1e-9)
+    assert np.abs(observed(plain) - observed(halved)).max() > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("field", "model", "words"),
+    [
+        ("damping:x", leg(joint='damping="1"'), "x has no damping"),
+        ("damping", flagged(leg(joint='damping="1"'), 'damper="disable"'), "change nothing"),
+        ("friction:foot", leg(), 'by 0.5 would change nothing.*priority="1"'),
+        ("friction:foot", leg(foot='contype="0" conaffinity="0"'), "change nothing"),
+        ("friction", leg(more='<default><geom condim="1"/></default>'), "change nothing"),
+        ("gain", leg(more='<option actuatorgroupdisable="0"/>'), "change nothing"),
+        ("gain", leg(actuator='<dcmotor name="dc" joint="knee" motorconst="1" resistance="1"/>'), "actuator dc"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_sweep_that_would_change_nothing_is_refused(field, model, words):
+    with pytest.raises(SteepestError, match=words):
+        steepest.sweep(lambda x: [0.0], puck(model), field, [2, 1, 0.5], episodes=1)
+
+
+@pytest.mark.parametrize("refresh", [True, False])
+def test_a_model_that_sleeps_steps_as_in_mujoco(refresh):
+    box = '<worldbody><body pos="2 0 0.11"><freejoint/><geom type="box" size=".1 .1 .1"/></body></worldbody>'
+    task = puck(flagged(leg(), 'sleep="enable"').replace("<tendon>", box + "<tendon>"), refresh=refresh)
+    data = mujoco.MjData(task.model)
+    for t in range(25):
+        data.ctrl[0] = np.cos(t / 3)
+        mujoco.mj_step(task.model, data, 20)
+    assert not data.tree_awake[1]
+    np.testing.assert_allclose(observed(task)[-1], np.append(data.qpos, data.qvel), atol=1e-9)
+    simulations = task.simulations(1, 1)
+    assert not simulations.restore(0, simulations.snapshot(0))  # Who sleeps is no part of MuJoCo's state.
+
+
+def test_a_python_callback_is_refused_by_name():
+    mujoco.set_mjcb_passive(lambda model, data: None)
+    try:
+        with pytest.raises(SteepestError, match="mjcb_passive is set to a Python function"):
+            puck()
+    finally:
+        mujoco.set_mjcb_passive(None)
+
+
+def test_the_lines_offered_for_a_urdf_give_it_motors(tmp_path):
+    inertia = '<inertial><mass value="1"/><inertia ixx="1" iyy="1" izz="1" ixy="0" ixz="0" iyz="0"/></inertial>'
+    (path := tmp_path / "arm.urdf").write_text(
+        f'<robot name="arm"><link name="base"/><link name="hand">{inertia}</link><joint name="wrist" '
+        'type="continuous"><parent link="base"/><child link="hand"/></joint></robot>'
+    )
+    with pytest.raises(SteepestError, match="no actuators") as caught:
+        puck(path)
+    lines = "\n".join(line for line in str(caught.value).splitlines() if line.startswith(" "))
+    exec(textwrap.dedent(lines).replace("FILE", path.as_posix()), scope := {"mujoco": mujoco})
+    task = puck(scope["spec"], reward=lambda sim, u: sim.qvel)
+    assert task.action_names == ("wrist",)
+    assert episodes(task, thrust=1.0)[0].rewards[-1] == pytest.approx(0.5)

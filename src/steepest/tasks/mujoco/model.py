@@ -28,17 +28,21 @@ def load_model(source: Any) -> Any:
     """A private model from an MJCF path, MJCF text, an MjSpec or an MjModel."""
     if isinstance(source, mujoco.MjModel):
         return copy.copy(source)
-    if isinstance(source, mujoco.MjSpec):
-        return source.compile()
-    if not isinstance(source, str | os.PathLike):
+    if not isinstance(source, str | os.PathLike | mujoco.MjSpec):
         raise SteepestError(f"A MuJoCo model is an MJCF path, MJCF text or an MjModel, not a {type(source).__name__}.")
-    is_text = isinstance(source, str) and "<" in source
-    if not is_text and not Path(source).is_file():
+    is_file = is_path(source)
+    if is_file and not Path(source).is_file():
         raise SteepestError(f"There is no MJCF file {source}.")
     try:
-        return mujoco.MjModel.from_xml_string(source) if is_text else mujoco.MjModel.from_xml_path(str(source))
+        if is_file:
+            return mujoco.MjModel.from_xml_path(str(source))
+        return mujoco.MjModel.from_xml_string(source) if isinstance(source, str) else source.compile()
     except ValueError as error:
-        raise SteepestError(f"MuJoCo cannot load {'the model' if is_text else source}: {error}") from error
+        raise SteepestError(f"MuJoCo cannot load {source if is_file else 'the model'}: {error}") from error
+
+
+def is_path(source: Any) -> bool:
+    return isinstance(source, os.PathLike) or (isinstance(source, str) and "<" not in source)
 
 
 def physical_constants(model: Any) -> dict[str, Any]:
@@ -59,16 +63,46 @@ def python_callbacks() -> list[str]:
     return [name for name, callback in found.items() if callback and not isinstance(callback, ctypes._CFuncPtr)]
 
 
+def refuse_python_callbacks() -> None:
+    for name in python_callbacks():
+        raise SteepestError(
+            f"{name} is set to a Python function, which MuJoCo's threads cannot call. Clear it with "
+            f"mujoco.set_{name}(None), set a C function, or write the task as a Gymnasium environment."
+        )
+
+
 def has_hidden_state(model: Any) -> bool:
     """Whether steps depend on more than `mj_getState` gives: on which bodies sleep, or on IPC's multipliers."""
     flags = mujoco.mjtEnableBit
     return bool(model.opt.enableflags & (int(flags.mjENBL_SLEEP) | int(flags.mjENBL_IPC)) or model.flex_ipc.any())
 
 
+def is_disabled(model: Any, *features: str) -> bool:
+    return any(model.opt.disableflags & int(getattr(mujoco.mjtDisableBit, f"mjDSBL_{name}")) for name in features)
+
+
+def lookup(owner: Any, kind: str, name: str) -> Any:
+    try:
+        return getattr(owner, kind)(name)
+    except KeyError as error:
+        raise SteepestError(f"The MuJoCo model has no such {kind}. {error.args[0]}") from error
+
+
 def control_space(model: Any) -> spaces.Box:
     """The actuators' control ranges. MuJoCo stores "no range" as [0, 0]."""
     if model.nu == 0:
-        raise SteepestError("The MuJoCo model has no actuators, so there is nothing to control.")
+        kinds = (int(mujoco.mjtJoint.mjJNT_HINGE), int(mujoco.mjtJoint.mjJNT_SLIDE))
+        joints = [model.joint(index).name for index in np.flatnonzero(np.isin(model.jnt_type, kinds))]
+        names = [name for name in joints if name] or ["JOINT"]
+        raise SteepestError(
+            "The MuJoCo model has no actuators, so there is nothing to control. MuJoCo makes none from a URDF. "
+            "Add a motor for each driven joint, with its own limits, and pass `spec` as the MujocoTask's model:\n"
+            '    spec = mujoco.MjSpec.from_file("FILE")\n'
+            f"    for joint in {names}:\n"
+            "        spec.add_actuator(name=joint, target=joint, trntype=mujoco.mjtTrn.mjTRN_JOINT, "
+            "ctrlrange=[-1, 1])\n"
+            f'Or, in MJCF: <actuator><motor joint="{names[0]}" ctrlrange="-1 1"/></actuator>'
+        )
     low, high = model.actuator_ctrlrange.T
     ranged = low < high
     low, high = np.where(ranged, low, -np.inf), np.where(ranged, high, np.inf)

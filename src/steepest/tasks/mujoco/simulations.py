@@ -1,5 +1,6 @@
 """Stepping a `MujocoTask` on `mujoco.batch`."""
 
+import copy
 import dataclasses
 import functools
 import types
@@ -12,8 +13,8 @@ from steepest.core import seeds
 from steepest.core.errors import SteepestError, finite_number, import_extra, unknown
 from steepest.core.trees import Array
 from steepest.tasks.base import ArraySimulations, Step
-from steepest.tasks.mujoco.model import mujoco
-from steepest.tasks.mujoco.randomisation import Randomiser, lookup
+from steepest.tasks.mujoco.model import has_hidden_state, is_disabled, lookup, mujoco, refuse_python_callbacks
+from steepest.tasks.mujoco.randomisation import Randomiser
 
 batches: Any = import_extra("mujoco.batch", "MuJoCo 4.2 or later", "mujoco")
 
@@ -29,6 +30,12 @@ _FAULTS = {
 }
 # Counters that split an episode's seed. A step's own draws count upward from _STEPS.
 _RANDOMISE, _BIAS, _PUSH, _STEPS = np.arange(4, dtype=np.uint64)[:, None]
+_VELOCITIES = int(mujoco.mjtStage.mjSTAGE_VEL)
+# Fields that a step leaves for mj_rnePostConstraint and for mj_subtreeVel to fill.
+_FORCES, _MOMENTA = ("cacc", "cfrc_int", "cfrc_ext"), ("subtree_linvel", "subtree_angmom")
+# Fields that only inverse dynamics, the viewer or some integrators fill.
+_UNFILLED = ("qfrc_inverse", "solver_fwdinv", "bvh_active", "qH", "qHDiagInv", "qDeriv", "qLU")
+_UNFILLED_FLEX = ("flexedge_J", "flexelem_krot", "flex_hessian_valid", "flexvert_hessian", "flexedge_hessian")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,20 +66,18 @@ class Sim:
 
     rate: Array
 
-    def __init__(self, batch: Any) -> None:
-        self._batch, self.model = batch, batch.model
-        self._contact_forces = np.zeros((batch.nsim, batch.model.nbody, 6))
-        self._outdated = np.zeros(batch.nsim, bool)
+    def __init__(self, batch: Any, randomised: bool) -> None:
+        self._batch, self.model, self._randomised = batch, batch.model, randomised
         self._contacts, self._equalities, self._applied = map(batch.bind, ("ncon", "ne", "xfrc_applied"))
-        self.read_contact_forces = False
-        self.bindings = 0  # A derived field is zero until the batch's next call after its first use.
+        self.forces: dict[str, Array] = {}
+        self.momenta: dict[str, Array] = {}
+        self.started = False
 
     def __getattr__(self, name: str) -> Any:
         if name in ("actuator", "body", "camera", "geom", "joint", "sensor", "site", "tendon"):
             found: Any = functools.cache(functools.partial(_Named, self, name))
         elif name in batches.DATA_FIELDS:
-            found = self._batch.bind(name)
-            self.bindings += 1
+            found = self._bind(name)
         elif name == "rate":
             raise SteepestError("sim.rate needs the MujocoTask's `track` function.")
         else:
@@ -80,69 +85,94 @@ class Sim:
         setattr(self, name, found)
         return found
 
-    @property
-    def cfrc_ext(self) -> Array:
-        """External forces on bodies, which `mj_step` leaves for `mj_rnePostConstraint` to compute."""
-        self.read_contact_forces = True
-        if np.count_nonzero(self._outdated):
-            self._contact_forces[self._outdated] = 0.0
-            # Each costs a copy of its whole MjData. A robot in the air, with nothing pulling at it, needs none.
-            touched = self._contacts | self._equalities | self._applied.any(axis=(1, 2)) | self.model.ntendon
-            for slot in np.flatnonzero(self._outdated & (touched > 0)).tolist():
-                data = self._batch.get_data(slot, self.scratch)
-                mujoco.mj_rnePostConstraint(self.model, data)
-                self._contact_forces[slot] = data.cfrc_ext
-            self._outdated.fill(False)
-        return self._contact_forces
+    def _bind(self, name: str) -> Array:
+        if name in _UNFILLED + _UNFILLED_FLEX:
+            raise SteepestError(f"A MujocoTask cannot read {name}: MuJoCo does not compute it in every step.")
+        if name == "sensordata" and is_disabled(self.model, "SENSOR"):
+            raise SteepestError(
+                'The MujocoTask reads sensors, which the model turns off with <flag sensor="disable"/>.'
+            )
+        if name == "energy":
+            self._batch.expand("opt.enableflags")[:] |= int(mujoco.mjtEnableBit.mjENBL_ENERGY)
+        if name not in _FORCES + _MOMENTA:
+            rows: Array = self._batch.bind(name)
+            return rows if rows.flags.writeable else self._in_time(name, rows)  # The state is always there.
+        rows = self._in_time(name, np.zeros((self._batch.nsim, *getattr(self.scratch, name).shape)))
+        (self.forces if name in _FORCES else self.momenta)[name] = rows
+        return rows
+
+    def _in_time(self, name: str, rows: Array) -> Array:
+        """A derived field is only filled from the step after its first use."""
+        if self.started:
+            raise SteepestError(
+                f"A MujocoTask's functions must read the same fields at every call, not {name} only inside an `if`."
+            )
+        return rows
 
     @functools.cached_property
     def scratch(self) -> Any:
         return mujoco.MjData(self.model)
 
-    def note_step(self, running: Array | None) -> None:
-        if running is None:
-            self._outdated.fill(True)
-        else:
-            self._outdated[:] = running
+    @functools.cached_property
+    def _scratch_model(self) -> Any:
+        return copy.copy(self.model)
 
-    def note_reset(self, slots: Array) -> None:
-        self._outdated[slots], self._contact_forces[slots] = False, 0.0
+    def fill_forces(self, slots: Array) -> None:
+        """This needs the contacts and their forces from one evaluation, so it comes before any refresh."""
+        if len(self.forces) == 1 and "cfrc_ext" in self.forces:
+            # Each costs a copy of its whole MjData. A robot in the air, with nothing pulling at it, needs none.
+            self.cfrc_ext[slots] = 0.0
+            touched = self._contacts | self._equalities | self._applied.any(axis=(1, 2)) | self.model.ntendon
+            slots = slots[touched[slots] > 0]
+        self._fill(mujoco.mj_rnePostConstraint, self.forces, slots, own_masses=False)
+
+    def fill_momenta(self, slots: Array) -> None:
+        self._fill(mujoco.mj_subtreeVel, self.momenta, slots, own_masses=self._randomised)
+
+    def _fill(self, compute: Any, fields: dict[str, Array], slots: Array, own_masses: bool) -> None:
+        for slot in slots.tolist() if fields else ():
+            data = self._batch.get_data(slot, self.scratch)
+            compute(self._batch.get_model(slot, self._scratch_model) if own_masses else self.model, data)
+            for name, rows in fields.items():
+                rows[slot] = getattr(data, name)
 
 
 class _Named(types.SimpleNamespace):
     """One object's live slices, each looked up once: the batch's own views search at every access."""
 
     def __init__(self, sim: Sim, kind: str, name: str) -> None:
-        super().__init__(_sim=sim, _view=lookup(sim._batch, kind, name))
+        super().__init__(_sim=sim, _kind=kind, _view=lookup(sim._batch, kind, name))
 
     def __getattr__(self, field: str) -> Array:
-        if field == "cfrc_ext":
-            return self._sim.cfrc_ext[:, self._view.id]
-        setattr(self, field, getattr(self._view, field))
-        self._sim.bindings += 1
-        return getattr(self, field)
+        if (self._kind, field) == ("sensor", "data") or field in _UNFILLED:
+            self._sim._bind("sensordata" if field == "data" else field)  # For its refusals.
+        if self._kind == "body" and field in _FORCES + _MOMENTA:
+            rows: Array = getattr(self._sim, field)[:, self._view.id]
+        else:
+            rows = self._sim._in_time(field, getattr(self._view, field))
+        setattr(self, field, rows)
+        return rows
 
 
 class MujocoSimulations(ArraySimulations):
     def __init__(self, task: Any, count: int, threads: int) -> None:
         self._task, self._count = task, count
-        persistent = task.refresh or task.reads_contact_forces
-        self._batch = batches.Batch(task.model, count, min(threads, count), persistent)
-        self._stage = int(mujoco.mjtStage.mjSTAGE_VEL if task.refresh else mujoco.mjtStage.mjSTAGE_NONE)
+        refuse_python_callbacks()
+        self._batch = batches.Batch(task.model, count, min(threads, count), task.persistent)
+        self._everyone = np.arange(count)
         self._controls = self._batch.ctrl
         self._warnings = self._batch.warning[:, min(_FAULTS) : max(_FAULTS) + 1, 1]  # A live view of their counts.
         self._randomiser = Randomiser(task.model, task.randomize)
-        for field in self._randomiser.fields:  # Before any view of them is taken, or it would show nominal values.
-            self._batch.expand(field)
         self._errors: dict[int, str] = {}
         self._pushed = lookup(self._batch, "body", task.push.body).xfrc_applied[:, :3] if task.push else None
-        self.sim = Sim(self._batch)
+        self.sim = Sim(self._batch, bool(task.randomize))
         self.state = {
             "physics": self._batch.state,
             "seed": np.zeros(count, np.uint64),
             "time": np.zeros(count, np.uint64),
             "queue": np.zeros((count, task.delay, task.model.nu)),
         }
+        self._randomise(self._everyone)  # Before any view of the model is taken, or it would show nominal values.
         self._bind_fields()
 
     def _bind_fields(self) -> None:
@@ -153,6 +183,7 @@ class MujocoSimulations(ArraySimulations):
                 self.sim.rate = np.zeros_like(task.track(self.sim), float)
                 self.state["tracked"] = self.sim.rate.copy()
             self._measure(np.zeros((self._count, task.model.nu)))
+        self.sim.started = True
 
     def reset(self, slots: Array, episode_seeds: Array) -> Array:
         task, batch, state = self._task, self._batch, self.state
@@ -169,7 +200,10 @@ class MujocoSimulations(ArraySimulations):
                 mujoco.mj_getState(task.model, data, batch.state[slot], mujoco.mjtState.mjSTATE_INTEGRATION)
         state["queue"][slots] = self._controls[slots, None]
         batch.forward(slots)
-        self.sim.note_reset(slots)
+        self.sim.fill_forces(slots)
+        self.sim.fill_momenta(slots)
+        if "cfrc_ext" in self.sim.forces and not task.refresh:  # As in Gymnasium's tasks.
+            self.sim.cfrc_ext[slots] = 0.0
         if task.track:
             state["tracked"][slots] = task.track(self.sim)[slots]
             self.sim.rate[slots] = 0.0
@@ -184,33 +218,40 @@ class MujocoSimulations(ArraySimulations):
             self._controls[:] = actions
         if self._pushed is not None:
             self._pushed[:] = self._push_forces()
-        try:
-            self._batch.step(running, task.substeps, self._stage)
-        except batches.SimulationError as error:
-            self._errors |= {slot: self._batch.error(slot) for slot in error.ids.tolist()}
+        self._advance(running)
         if task.push or task.noise is not None:  # Nothing else reads the time.
             state["time"] += 1
-        sim.note_step(running)
         if task.track:
             tracked = task.track(sim)
             sim.rate = (tracked - state["tracked"]) / task.dt
             state["tracked"][:] = tracked
-        bindings = sim.bindings
         step = self._measure(actions)
-        if sim.bindings != bindings:
-            raise SteepestError(
-                "A MujocoTask's functions must read the same fields at every call, not only inside an `if`."
-            )
         if np.count_nonzero(self._warnings):
             step.reward[self._warnings.any(axis=1)] = np.nan
         if self._errors:
             step.reward[list(self._errors)] = np.nan
         return step
 
+    def _advance(self, running: Array | None) -> None:
+        task, batch, sim = self._task, self._batch, self.sim
+        self._call(batch.step, running, task.substeps, _VELOCITIES if task.refresh and not sim.forces else 0)
+        if sim.forces or sim.momenta:
+            slots = self._everyone if running is None else self._everyone[running]
+            sim.fill_forces(slots)
+            if sim.forces and task.refresh:
+                self._call(batch.forward, running, _VELOCITIES)
+            sim.fill_momenta(slots)
+
+    def _call(self, function: Any, *arguments: Any) -> None:
+        try:
+            function(*arguments)
+        except batches.SimulationError as error:
+            self._errors |= {slot: self._batch.error(slot) for slot in error.ids.tolist()}
+
     def restore(self, slot: int, saved: Any) -> bool:
         self.state["seed"][slot] = saved["seed"]
         self._randomise(np.array([slot]))
-        return super().restore(slot, saved)
+        return super().restore(slot, saved) and not has_hidden_state(self._task.model)
 
     def fault(self, slot: int) -> str | None:
         counts = self._warnings[slot]

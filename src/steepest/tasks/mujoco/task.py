@@ -20,13 +20,17 @@ from steepest.tasks.identity import fingerprint
 from steepest.tasks.mujoco.model import (
     control_names,
     control_space,
+    has_hidden_state,
+    is_path,
     joint_state_names,
     load_model,
+    lookup,
     mujoco,
     physical_constants,
+    refuse_python_callbacks,
     sensor_columns,
 )
-from steepest.tasks.mujoco.randomisation import lookup
+from steepest.tasks.mujoco.randomisation import Randomiser
 from steepest.tasks.mujoco.simulations import MujocoSimulations, Push, Sim, mixing
 
 PerInput: TypeAlias = float | Sequence[float] | Mapping[str, float]
@@ -44,12 +48,13 @@ class MujocoTask(Task):
     Args:
         track: `track(sim)` gives a quantity whose change per second over each step is `sim.rate`.
         randomize: {field: (low, high)}, a range of factors drawn for each episode and each object. A field
-            is "mass", "friction", "gain" or "damping"; "mass:NAME" picks one object.
+            is "mass", "friction", "frictionloss", "gain" or "damping"; "mass:NAME" picks one object.
         noise, bias: The standard deviation of the error added to the observation at each step, and once
             for each episode: one number, one for each input, or {name: number}.
         delay: How many control steps pass before an action reaches the actuators.
         push: Random pushes on one body.
-        termination: "failure" (never better than surviving), "goal" or "neutral".
+        termination: "failure" (never better than surviving), "goal" or "neutral". If it is not given, ending is
+            taken as a failure, and training stops to ask if the step that ends episodes pays more than others.
         refresh: Recompute positions, velocities and their sensors after each step. Without it they are
             one physics step old, as in Gymnasium's tasks.
     """
@@ -75,8 +80,9 @@ class MujocoTask(Task):
         termination: Termination | None = None,
         refresh: bool = True,
     ) -> None:
+        refuse_python_callbacks()
         self.model = load_model(model)
-        self.label = Path(model).stem if isinstance(model, Path | str) and "<" not in str(model) else "MujocoTask"
+        self.label = Path(model).stem if is_path(model) else "MujocoTask"
         if isinstance(reset, str):
             reset = functools.partial(_from_keyframe, lookup(self.model, "keyframe", reset).id)
         if not (callable(reward) and all(each is None or callable(each) for each in (terminated, reset, track))):
@@ -101,7 +107,7 @@ class MujocoTask(Task):
             columns, names = sensor_columns(self.model, [observe] if isinstance(observe, str) else list(observe))
             self.observe, self.observation_names = functools.partial(_sensors, columns), tuple(names)
         self.noise = self.bias = None
-        self.reads_contact_forces = True
+        self.persistent = True  # Whether each simulation keeps an MjData of its own.
         size = self._rehearse()
         self.observation_space = spaces.Box(-np.inf, np.inf, (size,), np.float64)
         self.noise, self.bias = self._per_input("noise", noise, size), self._per_input("bias", bias, size)
@@ -119,6 +125,7 @@ class MujocoTask(Task):
         """This task with a field such as "mass" or "gain:left" fixed at `factor` times the model's value."""
         task = copy.copy(self)
         task.randomize = self.randomize | {field: (factor, factor)}
+        Randomiser(task.model, task.randomize)  # Refuses a bad factor before a sweep plays any episode.
         return task
 
     def _rehearse(self) -> int:
@@ -147,7 +154,8 @@ class MujocoTask(Task):
         for name, together, apart in zip(("observe", "reward", "terminated"), *results, strict=True):
             if together[watched].shape != apart.shape or not np.allclose(together[watched], apart, 1e-9, 0, True):
                 raise mixing(name)
-        self.reads_contact_forces = sim.read_contact_forces
+        keeps_state = has_hidden_state(self.model) or self.model.nplugin
+        self.persistent = bool(self.refresh or sim.forces or sim.momenta or keeps_state)
         if isinstance(seen := self.observe(sim), Mapping):
             parts = (element_names(name, np.size(rows[0])) for name, rows in seen.items())
             self.observation_names = tuple(name for part in parts for name in part)
