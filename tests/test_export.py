@@ -21,6 +21,23 @@ from steepest.policy.export import c99, gains
 from steepest.policy.spaces import Actions, Observations, Space
 
 STRICT = ["-std=c99", "-Wall", "-Wextra", "-Wdouble-promotion", "-Werror", "-pedantic", "-Wconversion", "-Wshadow"]
+# Each runs in OpenCV 4.14, which lacks CastLike and gets Gather and Pad wrong.
+PLAIN = {
+    "Add",
+    "ArgMax",
+    "Cast",
+    "Clip",
+    "Concat",
+    "Gemm",
+    "Max",
+    "Min",
+    "Mul",
+    "Round",
+    "Slice",
+    "Sqrt",
+    "Sub",
+    "Tanh",
+}
 
 
 def box(low, high, dtype=np.float32):
@@ -85,7 +102,7 @@ def compiled(policy, folder, *flags):
 
 def in_c(library, policy, rows):
     state = [ctypes.create_string_buffer(b"\xff" * 4096)] if policy.actor.history > 1 else []
-    actions = np.zeros((len(rows), policy.actor.actions.size), np.float32)
+    actions = np.zeros((len(rows), policy.actor.actions.size), rows.dtype)
     if state:
         library.policy_reset(*state)
     for row, action in zip(rows, actions, strict=True):
@@ -96,6 +113,7 @@ def in_c(library, policy, rows):
 def session_of(policy, folder):
     path = steepest.export(policy, folder / "policy.onnx")
     onnx.checker.check_model(path, full_check=True)
+    assert {node.op_type for node in onnx.load(path).graph.node} <= PLAIN
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
@@ -104,16 +122,16 @@ def session_of(policy, folder):
 def in_onnx(session, rows):
     if len(session.get_inputs()) == 1:
         return session.run(["action"], {"observation": rows})[0]
-    state, actions = np.zeros((1, session.get_inputs()[1].shape[1]), np.float32), []
+    state, actions = np.zeros((1, session.get_inputs()[1].shape[1]), rows.dtype), []
     for row in rows:
         action, state = session.run(["action", "next_state"], {"observation": row[None], "state": state})
         actions.append(action[0])
     return np.array(actions)
 
 
-def check_agreement(policy, space, observations, folder, *flags):
+def check_agreement(policy, space, observations, folder, *flags, real=np.float32):
     """To 1e-5 of each action's range, or of its size where it has no range. Returns both exports' actions."""
-    rows = np.array([spaces.flatten(space, one) for one in observations], np.float32)
+    rows = np.array([spaces.flatten(space, one) for one in observations], real)
     expected, library = in_python(policy, observations), compiled(policy, folder, *flags)
     leaves = policy.actor.actions.leaves
     ranges = np.concatenate([np.subtract(leaf.high, leaf.low) for leaf in leaves])
@@ -178,6 +196,80 @@ def test_inputs_with_a_large_offset_stay_accurate(hidden, tmp_path):
     assert np.ptp(actions) > 0.5
 
 
+WIDE = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+
+
+def offset_policy(centre, spread, actions, hidden=(), history=1):
+    """Its second input lies at centre ± spread. Returns it with observations like those."""
+    resting, scale = (np.mean([actions.high, sign * actions.low]) for sign in (1, -1))
+    centres, spreads = (
+        np.array(row[:2] + row * (history - 1), float) for row in ([0, centre, resting], [1, spread, 5 * scale])
+    )
+    about = {"observation_names": ["speed", "northing"], "action_names": ["thrust"]}
+    policy = random_policy(WIDE, actions, hidden, history, 3, about, centre=centres, gain=1 / spreads)
+    return policy, centres[:2] + spreads[:2] * np.random.default_rng(0).normal(size=(20, 2))
+
+
+@pytest.mark.parametrize(("hidden", "history"), [((), 1), ((), 2), ((6,), 3)])
+@pytest.mark.parametrize(
+    ("centre", "spread", "actions", "named"),
+    [
+        (5.2e6, 1, box([-1], [1]), "northing"),
+        (101325, 0.005, box([-1], [1], float), "northing"),
+        (-1.7e9, 0.01, box([1e5], [1e5 + 2]), "northing"),
+        (0, 1, box([9.19e9], [9.19e9 + 3], float), "thrust"),
+    ],
+)
+def test_an_offset_that_floats_cannot_resolve_makes_the_interface_double(
+    centre, spread, actions, named, hidden, history, tmp_path
+):
+    policy, observations = offset_policy(centre, spread, actions, hidden, history)
+    for given in check_agreement(policy, WIDE, observations, tmp_path, "-O2", real=np.float64):
+        assert len(np.unique(given)) > 10
+    assert f"too few digits for '{named}'." in (tmp_path / "policy.c").read_text()
+
+
+def test_the_self_test_fails_where_a_double_is_only_a_float(tmp_path):
+    steepest.export(offset_policy(5.2e6, 1, box([-1], [1]))[0], tmp_path / "policy.c")
+    (tmp_path / "main.c").write_text(
+        "#include <math.h>\n#include <stddef.h>\n#define double float\n"
+        '#include "policy.c"\nint main(void) { return policy_self_test(); }'
+    )
+    subprocess.run(["gcc", "main.c", "-lm"], cwd=tmp_path, check=True)
+    assert subprocess.run([tmp_path / "a.out"], check=False).returncode > 0
+
+
+@pytest.mark.parametrize(("centre", "spread"), [(293.15, 1), (101325, 500), (0, 1e-9)])
+def test_float64_inputs_that_floats_resolve_stay_floats_unless_asked(centre, spread, tmp_path):
+    policy, observations = offset_policy(centre, spread, box([-1], [1], float), history=2)
+    check_agreement(policy, WIDE, observations, tmp_path)
+    assert "double" not in (tmp_path / "policy.c").read_text() + gains.to_json(policy)
+    assert "(const double *observation," in steepest.export(policy, tmp_path / "policy.c", double=True).read_text()
+
+
+def test_written_and_printed_gains_have_the_digits_that_an_offset_needs():
+    policy, observations = offset_policy(101325, 0.005, box([-9], [9]))
+    assert json.loads(gains.to_json(policy))["precision"] == "double"
+    *k, b = (float(line.split()[-1]) for line in gains.describe(policy)[2:5])
+    np.testing.assert_allclose(np.clip(b - observations @ k, -9, 9), in_python(policy, observations)[:, 0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "illegal"),
+    [
+        ("discrete", [[0, 0, 0, 0, 0], [3, 0, 0, 0, 0], [0, 1, 1, 0, 0], [0.5, 0.5, 0, 0, 0]]),
+        ("multi", [[1, 1, 0, 0, 0, 1, 0, 0, 0, 1, 0]]),
+        ("binary", [[0, 2, 0, 1]]),
+    ],
+)
+def test_a_discrete_observation_outside_its_space_gives_no_action(kind, illegal, tmp_path):
+    policy, space = random_policy(*KINDS[kind]), KINDS[kind][0]
+    rows = np.array([*illegal, spaces.flatten(space, samples(space)[0])], np.float32)
+    for actions in in_c(compiled(policy, tmp_path), policy, rows), in_onnx(session_of(policy, tmp_path), rows):
+        assert np.isnan(actions[:-1]).all()
+        assert np.isfinite(actions[-1]).all()
+
+
 def test_reset_forgets_the_last_episode(tmp_path):
     policy = random_policy(VECTOR, UNEVEN, history=3)
     library, rows = compiled(policy, tmp_path), np.array(samples(VECTOR, 4))
@@ -190,7 +282,7 @@ def test_reset_forgets_the_last_episode(tmp_path):
 
 
 def test_the_self_test_notices_a_wrong_weight(tmp_path):
-    text = c99.source(random_policy(VECTOR, UNEVEN, (8,)))
+    text = c99.source(random_policy(VECTOR, UNEVEN, (8,)))[0]
     (tmp_path / "main.c").write_text(
         re.sub(r"(policy_weights_1\[.*\n\s*)[^,]+", r"\g<1>2.5f", text)
         + "int main(void) { return policy_self_test() ? 7 : 0; }\n"
@@ -214,7 +306,8 @@ def test_the_file_is_its_own_header_and_states_its_true_needs(tmp_path):
     symbols = [line.split() for line in listing.splitlines()]
     flash = sum(int(symbol[1], 16) for symbol in symbols if symbol[-2] == "r")
     printed = subprocess.check_output([tmp_path / "a.out"], text=True)
-    assert printed == f"0 1 2 0 0.005 {flash} {c99.footprint(policy).state}"
+    assert printed == f"0 1 2 0 0.005 {flash} 20"
+    assert "20 of state" in (tmp_path / "policy.c").read_text()
     assert {symbol[1] for symbol in symbols if symbol[0] == "U"} - {"__stack_chk_fail"} == {"tanhf"}
     assert not [symbol for symbol in symbols if symbol[-2] in "bBdD"]
 

@@ -13,28 +13,33 @@ from steepest.policy.export import c99, gains, onnx_graph
 from steepest.policy.loading import load
 from steepest.policy.policy import Policy
 
-_WRITERS: dict[str, Callable[[Policy], bytes | str]] = {
+_WRITERS: dict[str, Callable[[Policy, bool], tuple[bytes | str, list[str]]]] = {
     ".c": c99.source,
     ".onnx": onnx_graph.serialised,
-    ".json": gains.to_json,
+    ".json": lambda policy, _: (gains.to_json(policy), []),
 }
 
 
-def export(policy: Policy | str | Path, out: str | Path) -> Path:
+def export(policy: Policy | str | Path, out: str | Path, *, double: bool = False) -> Path:
     """Write a policy, or the one in a file or a run's folder, to `out`: a .c, .onnx or .json file.
 
     C and ONNX take raw observations and give legal actions. JSON holds u = -Kx + b for a linear policy, or
-    a tuned Controller's parameters.
+    a tuned Controller's parameters. Inputs and outputs are doubles if they need the digits, or with `double`.
     """
-    out = Path(out)
+    write(exportable(policy), Path(out), double)
+    return Path(out)
+
+
+def write(policy: Policy, out: Path, double: bool) -> list[str]:
+    """Returns what the user should know about the file."""
     if out.suffix.lower() not in _WRITERS:
         raise SteepestError(f"Cannot tell what to write to {out}: its name must end in .c, .onnx or .json.")
-    content = _WRITERS[out.suffix.lower()](exportable(policy))
+    content, remarks = _WRITERS[out.suffix.lower()](policy, double)
     _refuse_record(out)
     with storage.writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
     storage.write_atomically(out, content)
-    return out
+    return remarks
 
 
 def exportable(given: Any) -> Policy:

@@ -1,112 +1,90 @@
 """A policy as one C99 file."""
 
-import importlib.resources
-import itertools
-import re
-import textwrap
-import urllib.parse
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from steepest.core.errors import SteepestError
 from steepest.core.trees import Array
 from steepest.policy.actors.network import INPUT_LIMIT
-from steepest.policy.export import interface
-from steepest.policy.export.constants import constants_of, network_of, rounded_boxes
-from steepest.policy.export.self_test import self_test
+from steepest.policy.export import c_text, interface, precision
+from steepest.policy.export.constants import constants_of, first_choices, network_of, rounded_boxes
+from steepest.policy.export.self_test import SelfTest, self_test
 from steepest.policy.policy import Policy
 
 MAX_PARAMETERS = 5_000_000
 
-_FLOAT = 4
-_NAME_LENGTH = 40  # C99 tells identifiers apart by their first 63 characters.
-_COMMENT_LENGTH = 200
+_MAX_TEST_STEPS = 8
 
 
-class Footprint(NamedTuple):
-    """In bytes, without the code itself, libm and the self-test."""
+class Body(NamedTuple):
+    """What differs between kinds of actor. Its template fills the blocks of policy.c.jinja."""
 
-    flash: int
-    stack: int
+    template: str
+    context: dict[str, Any]
+    real: Any  # The type of the inputs and outputs.
+    tables: dict[str, Array]
+    stack: int  # In bytes, as is the state.
     state: int
-
-    def __str__(self) -> str:
-        state = f" and {self.state:,} of state" if self.state else ""
-        return f"{self.flash:,} bytes of constants in flash; in RAM, {self.stack:,} bytes of arrays on the stack{state}"
+    test: SelfTest
+    remarks: list[str]
 
 
-def footprint(policy: Policy) -> Footprint:
-    network = network_of(policy)
-    stack = network.shapes[0][0] + sum(network.hidden) + network.actions.outputs + network.actions.size
-    remembered = network.input_size - network.observations.size
-    flash = sum(table.size for table in _tables(policy).values())
-    return Footprint(_FLOAT * flash, _FLOAT * stack, _FLOAT * (remembered + 1) if remembered else 0)
-
-
-def source(policy: Policy) -> str:
+def source(policy: Policy, double: bool = False) -> tuple[str, list[str]]:
     import jinja2
 
-    network = network_of(policy)
-    if network.size > MAX_PARAMETERS:
-        raise SteepestError(f"A C file is limited to {MAX_PARAMETERS:,} parameters, not {network.size:,}. Use ONNX.")
-    tables, test, task = _tables(policy), self_test(policy), policy.about.get("task")
+    actor, task = policy.actor, policy.about.get("task")
+    if actor.size > MAX_PARAMETERS:
+        raise SteepestError(f"A C file is limited to {MAX_PARAMETERS:,} parameters, not {actor.size:,}. Use ONNX.")
+    first, body = first_choices(policy), _network(policy, double)
+    flash = sum(table.nbytes for table in body.tables.values())
+    needs = f"{flash:,} bytes of constants in flash; in RAM, {body.stack:,} bytes of arrays on the stack"
+    needs += f" and {body.state:,} of state" if body.state else ""
     environment = jinja2.Environment(
-        undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
+        loader=jinja2.PackageLoader(__name__, ""),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
     )
-    environment.filters.update(literal=_literals, initialiser=_initialiser, comment=_comment)
-    template = importlib.resources.files(__package__).joinpath("policy.c.jinja").read_text(encoding="ascii")
-    order, first = interface.action_order(network.actions), constants_of(policy).first
-    return environment.from_string(template).render(
-        network=network,
-        remembers=network.history > 1,
+    environment.filters.update(literal=c_text.literals, definition=c_text.definition, comment=c_text.comment)
+    period = interface.control_period(policy)
+    text = environment.get_template(body.template).render(
+        body.context,
+        body=body,
+        actor=actor,
+        real=c_text.type_name(body.real),
+        f="f" * (body.real is np.float32),
         label=task.get("label") if isinstance(task, dict) else None,
-        period=interface.control_period(policy),
-        footprint=footprint(policy),
-        observations=_enumerators("POLICY_OBS_", interface.observation_names(policy)),
-        actions=_enumerators("POLICY_ACT_", interface.action_names(policy)),
-        outputs=list(zip(order, first, rounded_boxes(policy), strict=True)),
-        tables=tables,
-        input_limit=INPUT_LIMIT,
-        test=test,
-        test_bytes=_FLOAT * sum(table.size for table in test),
+        period=period and np.float32(np.clip(period, 0, 1e38)),
+        flash=flash,
+        needs=needs,
+        observations=c_text.identifiers("POLICY_OBS_", interface.observation_names(policy)),
+        actions=c_text.identifiers("POLICY_ACT_", interface.action_names(policy)),
+        discrete=interface.discrete_parts(actor.observations),
+        outputs=zip(interface.action_order(actor.actions), first.astype(body.real), rounded_boxes(policy), strict=True),
+        test_bytes=sum(table.nbytes for table in body.test),
     )
+    return text, [f"It needs {needs}.", *body.remarks]
 
 
-def _tables(policy: Policy) -> dict[str, Array]:
-    network, constants = network_of(policy), constants_of(policy)
+def _network(policy: Policy, double: bool) -> Body:
+    network, fine = network_of(policy), precision.too_fine(policy)
+    real = np.float64 if double or fine else np.float32
+    constants, now, each = constants_of(policy, real), network.observations.size, np.dtype(real).itemsize
     tables = {"centre": constants.centre, "centre_rest": constants.centre_rest, "gain": constants.gain}
     for depth, (matrix, bias) in enumerate(constants.layers):
         tables |= {f"weights_{depth}": matrix.T, f"bias_{depth}": bias}
     if boxes := network.actions.continuous:
         tables |= {name: getattr(constants, name)[:boxes] for name in ("offset", "scale", "low", "high")}
-    return tables
-
-
-def _enumerators(prefix: str, names: list[str]) -> list[tuple[str, str]]:
-    """(identifier, name) pairs. The identifiers are distinct, also where the names differ only in what C forbids."""
-    identifiers: dict[str, str] = {}
-    for index, name in enumerate(names):
-        stem = prefix + (re.sub("[^A-Za-z0-9]+", "_", name).strip("_").upper()[:_NAME_LENGTH] or str(index))
-        choices = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(index)))
-        identifiers[next(choice for choice in choices if choice not in identifiers)] = name
-    return list(identifiers.items())
-
-
-def _comment(text: object) -> str:
-    """Percent-encoded, so that no text can end a comment, join lines or form a trigraph."""
-    return urllib.parse.quote(str(text)[:_COMMENT_LENGTH], safe=" []()=+,:/", errors="replace")
-
-
-def _literals(values: Array) -> str:
-    """The shortest texts that give the same float32s. Compilers refuse some subnormals, so those become zero."""
-    with np.errstate(over="ignore"):
-        limits, singles = np.finfo(np.float32), np.ravel(values).astype(np.float32)
-    singles = np.where(abs(singles) >= limits.tiny, singles.clip(limits.min, limits.max), 0)
-    return ", ".join(f"{single!s}f" for single in singles)
-
-
-def _initialiser(values: Array) -> str:
-    return textwrap.fill(
-        _literals(values), 110, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False
+    centre, gain = policy.weights.centre[:now], policy.weights.gain[:now]
+    return Body(
+        "network.c.jinja",
+        {"input_limit": real(INPUT_LIMIT), "rounds": real is np.float64 and network.actions.dtype is np.float32},
+        real,
+        {f"policy_{name}": table for name, table in tables.items()},
+        4 * (network.shapes[0][0] + sum(network.hidden) + network.actions.outputs) + each * network.actions.size,
+        each * (network.input_size - now + 1) if network.history > 1 else 0,
+        self_test(policy, real, centre, 1 / np.where(gain > 0, gain, 1), min(network.history + 2, _MAX_TEST_STEPS)),
+        [precision.explanation(fine)] if real is np.float64 else [],
     )

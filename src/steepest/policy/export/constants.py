@@ -1,6 +1,6 @@
-"""A network in float32 constants, which the C file and the ONNX graph share."""
+"""A network's constants, which the C file and the ONNX graph share."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,11 +11,12 @@ from steepest.policy.actors.network import Network, as_network
 from steepest.policy.export import interface
 from steepest.policy.policy import Policy
 
-_LARGEST = float(np.finfo(np.float32).max)
 _EXACT_INTEGERS = 2**24
 
 
 class Constants(NamedTuple):
+    """The layers are float32, and the rest has the type of the inputs and outputs."""
+
     # The normaliser is ((x - centre) - centre_rest) * gain. One float32 would round a centre of 1e6 by 0.03,
     # whereas x - centre is exact for an x near it.
     centre: Array
@@ -27,7 +28,6 @@ class Constants(NamedTuple):
     scale: Array
     low: Array
     high: Array
-    first: Array  # For each element of the task's action, the value of choice 0; zero in a Box.
 
 
 def network_of(policy: Policy) -> Network:
@@ -38,24 +38,28 @@ def network_of(policy: Policy) -> Network:
     return as_network(policy.actor, "Export")
 
 
-def constants_of(policy: Policy) -> Constants:
+def constants_of(policy: Policy, real: type) -> Constants:
     network, weights = network_of(policy), policy.weights
     offset, scale, low, high = (row[0].astype(float) for row in network.units)
-    leaves = network.actions.leaves
-    first = np.concatenate([np.zeros(leaf.elements) if leaf.kind == "Box" else leaf.low for leaf in leaves])
-    if any(np.abs(leaf.low + leaf.high).max() > _EXACT_INTEGERS for leaf in leaves if leaf.kind != "Box"):
-        raise SteepestError(f"A float cannot hold every discrete action beyond {_EXACT_INTEGERS:,}.")
-    layers = [
-        (matrix, np.zeros(matrix.shape[1]) if bias is None else bias[0])
-        for matrix, bias in network.layers(weights.params)
-    ]
     with np.errstate(over="ignore", invalid="ignore"):
-        rest = weights.centre - weights.centre.astype(np.float32)
-        wide = Constants(weights.centre, rest, weights.gain, layers, offset, scale, *_inward(low, high), first)
-        constants = trees.map_leaves(lambda _, values: values.astype(np.float32), wide)
+        layers = [
+            (matrix, np.zeros(matrix.shape[1], np.float32) if bias is None else bias[0])
+            for matrix, bias in network.layers(weights.params.astype(np.float32))
+        ]
+        rest = weights.centre - weights.centre.astype(real)
+        wide = Constants(weights.centre, rest, weights.gain, [], offset, scale, *inward(low, high, real))
+        constants = trees.map_leaves(lambda _, values: values.astype(real), wide)._replace(layers=layers)
     if not all(np.isfinite(values).all() for values in trees.flatten(constants).values()):
         raise SteepestError("This policy holds a number that is not finite in float32, so it cannot be exported.")
     return constants
+
+
+def first_choices(policy: Policy) -> Array:
+    """For each element of the task's action, the value of choice 0; zero in a Box."""
+    leaves = policy.actor.actions.leaves
+    if any(np.abs(leaf.low + leaf.high).max() > _EXACT_INTEGERS for leaf in leaves if leaf.kind != "Box"):
+        raise SteepestError(f"A float cannot hold every discrete action beyond {_EXACT_INTEGERS:,}.")
+    return np.concatenate([np.zeros(leaf.elements) if leaf.kind == "Box" else leaf.low for leaf in leaves])
 
 
 def rounded_boxes(policy: Policy) -> Array:
@@ -64,9 +68,10 @@ def rounded_boxes(policy: Policy) -> Array:
     return interface.whole_valued(actions) & (interface.action_order(actions) < actions.continuous)
 
 
-def _inward(low: Array, high: Array) -> tuple[Array, Array]:
+def inward(low: Array, high: Array, real: Any) -> tuple[Array, Array]:
     """Bounds rounded so that they stay legal: the float32 nearest to 0.1 is above it."""
-    near_low, near_high = (np.clip(bound, -_LARGEST, _LARGEST).astype(np.float32) for bound in (low, high))
+    largest = float(np.finfo(real).max)
+    near_low, near_high = (np.clip(bound, -largest, largest).astype(real) for bound in (low, high))
     return (
         np.where(near_low < low, np.nextafter(near_low, near_high), near_low),
         np.where(near_high > high, np.nextafter(near_high, near_low), near_high),

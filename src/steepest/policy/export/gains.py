@@ -1,5 +1,6 @@
 """The numbers that a person types into their own controller: u = -Kx + b, or a Controller's parameters."""
 
+import functools
 import json
 import math
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from steepest.core.errors import SteepestError
 from steepest.core.trees import Array
-from steepest.policy.export import interface
+from steepest.policy.export import interface, precision
 from steepest.policy.policy import Policy
 
 _SHOWN = 400  # Any more numbers would scroll off the screen.
@@ -40,9 +41,12 @@ def describe(policy: Policy) -> list[str]:
     title = "u = -Kx + b, in the task's units" + (", then clipped to [low, high]" if limited else "")
     if np.size(law["K"]) > _SHOWN:
         return [f"{title}. K is {len(law['u'])}x{len(law['x'])}: export to a .json file to read it."]
+    # Where x has a large offset, b must cancel most of Kx.
+    digits = functools.partial(_digits, 17 if "precision" in law else 9)
+    title += ", in double precision" if "precision" in law else ""
     rows = [["", *map(_printable, law["u"])]]
-    rows += [[f"K: {_printable(name)}", *map(_digits, gains)] for name, *gains in zip(law["x"], *law["K"], strict=True)]
-    rows += [[name, *map(_digits, law[name])] for name in ("b", "low", "high")[: 3 if limited else 1]]
+    rows += [[f"K: {_printable(name)}", *map(digits, gains)] for name, *gains in zip(law["x"], *law["K"], strict=True)]
+    rows += [[name, *map(digits, law[name])] for name in ("b", "low", "high")[: 3 if limited else 1]]
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return [f"{title}:", *("  ".join(["", name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows)]
 
@@ -65,8 +69,12 @@ def _linear_law(policy: Policy) -> dict[str, Any]:
         "u": actions,
         "dt": interface.control_period(policy),
     }
+    resting, scale = network.units[0][0], network.units[1][0]
+    cancelled = np.abs(gain) @ np.abs(policy.weights.centre) + np.abs(resting)
+    if (np.finfo(np.float32).eps * cancelled > precision.RESOLUTION * scale)[scale > 0].any():
+        law["precision"] = "double"
     if earlier:
-        law |= {"history": network.history, "resting_u": network.units[0][0].tolist()}
+        law |= {"history": network.history, "resting_u": resting.tolist()}
     if (whole := interface.whole_valued(network.actions)).any():
         law["rounded"] = whole.tolist()
     return law
@@ -76,9 +84,8 @@ def _bounds(values: Array) -> list[float | None]:
     return [value if math.isfinite(value) else None for value in values.tolist()]
 
 
-def _digits(value: float | None) -> str:
-    """Nine digits, as b must cancel most of Kx where x has a large offset."""
-    return "none" if value is None else f"{value:.9g}"
+def _digits(count: int, value: float | None) -> str:
+    return "none" if value is None else f"{value:.{count}g}"
 
 
 def _printable(name: str) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from steepest.core.trees import Array
 from steepest.policy.policy import Policy
-from steepest.policy.spaces import Actions, element_names, is_one_hot
+from steepest.policy.spaces import Actions, Observations, Space, element_names, is_one_hot
 
 
 def observation_names(policy: Policy) -> list[str]:
@@ -19,6 +19,20 @@ def observation_names(policy: Policy) -> list[str]:
             values = range(int(leaf.low[index]), int(leaf.high[index]) + 1) if is_one_hot(leaf) else None
             names += [name] if values is None else [f"{name}={value}" for value in values]
     return _preferring(policy.about.get("observation_names"), names)
+
+
+def observation_parts(observations: Observations) -> list[tuple[Space, slice]]:
+    """Where each leaf lies in the flat observation. One that is one-hot has a part for each of its elements."""
+    parts, at = [], 0
+    for leaf in observations.leaves:
+        for size in leaf.choices if is_one_hot(leaf) else [leaf.elements]:
+            parts.append((leaf, slice(at, at := at + size)))
+    return parts
+
+
+def discrete_parts(observations: Observations) -> list[tuple[slice, bool]]:
+    """The parts that hold only 0 and 1, and whether each must hold exactly one 1."""
+    return [(part, is_one_hot(leaf)) for leaf, part in observation_parts(observations) if leaf.kind != "Box"]
 
 
 def action_names(policy: Policy) -> list[str]:

@@ -1,4 +1,4 @@
-"""A policy as an ONNX graph, built from its weights."""
+"""A policy as an ONNX graph, built from its weights with only the operators that small runtimes have."""
 
 import json
 from typing import Any
@@ -8,8 +8,8 @@ import numpy as np
 from steepest.core.errors import import_extra
 from steepest.core.trees import Array
 from steepest.policy.actors.network import INPUT_LIMIT, Network
-from steepest.policy.export import interface
-from steepest.policy.export.constants import Constants, constants_of, network_of, rounded_boxes
+from steepest.policy.export import interface, precision
+from steepest.policy.export.constants import Constants, constants_of, first_choices, network_of, rounded_boxes
 from steepest.policy.policy import Policy
 
 # Runtimes lag behind the onnx package, whose defaults are its newest.
@@ -20,8 +20,8 @@ _IR_VERSION = 8
 class _Graph:
     """Calling it adds a node and returns the name of its output. An array among the inputs becomes a constant."""
 
-    def __init__(self, onnx: Any) -> None:
-        self._onnx = onnx
+    def __init__(self, onnx: Any, real: type) -> None:
+        self._onnx, self.real = onnx, real
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
 
@@ -31,8 +31,21 @@ class _Graph:
         self.nodes.append(self._onnx.helper.make_node(operator, names, [output], **attributes))
         return output
 
+    def input(self, name: str) -> str:
+        """OpenCV takes an open batch size for 0 until it meets a constant, and then cannot join the two."""
+        return self("Add", name, self.row(0))
+
     def columns(self, rows: str, start: int, stop: int, output: str = "") -> str:
         return self("Slice", rows, *np.array([[start], [stop], [1]], np.int64), output=output)
+
+    def join(self, parts: list[str]) -> str:
+        return self("Concat", *parts, axis=1) if parts[1:] else parts[0]
+
+    def cast(self, rows: str, dtype: type) -> str:
+        return self("Cast", rows, to=self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def row(self, values: Any) -> Array:
+        return np.array(values, self.real, ndmin=2)
 
     def _constant(self, values: Array) -> str:
         name = f"constant_{len(self.constants)}"
@@ -40,27 +53,35 @@ class _Graph:
         return name
 
 
-def serialised(policy: Policy) -> bytes:
+def serialised(policy: Policy, double: bool) -> tuple[bytes, list[str]]:
     """`observation` [batch, size] gives `action`. With history, `state` (zeros at first) gives `next_state`."""
-    network, constants = network_of(policy), constants_of(policy)
+    network, fine = network_of(policy), precision.too_fine(policy)
+    real = np.float64 if double or fine else np.float32
+    constants, first = constants_of(policy, real), first_choices(policy)
     onnx = import_extra("onnx", "Exporting to ONNX", "onnx")
-    graph, now = _Graph(onnx), network.observations.size
+    graph, now = _Graph(onnx, real), network.observations.size
     inputs, outputs = {"observation": now}, {"action": network.actions.size}
-    window = _window(graph, network, constants) if network.history > 1 else "observation"
+    seen = graph.input("observation")
+    window, one = _window(graph, network, constants, seen) if network.history > 1 else (seen, "")
     chosen = _choose(graph, network, constants, window)
     if network.history > 1:
         size = inputs["state"] = outputs["next_state"] = network.input_size - now + 1
-        joined = graph("Concat", "observation", chosen, graph.columns(window, now, network.input_size), axis=1)
-        flagged = graph("Pad", joined, np.array([0, 1, 0, 0], np.int64), np.float32(1))
-        graph.columns(flagged, 0, size, output="next_state")
-    action = graph("Gather", chosen, interface.action_order(network.actions).astype(np.int64), axis=1)
-    if (rounded := rounded_boxes(policy)).any():
-        action = graph("Where", rounded, graph("Round", action), action)
-    graph("Add", action, constants.first, output="action")
+        joined = graph.join([one, seen, chosen, graph.columns(window, now, network.input_size)])
+        graph.columns(joined, 0, size, output="next_state")
+    action, order, rounded = chosen, interface.action_order(network.actions), rounded_boxes(policy)
+    if rounded.any() or (np.diff(order) < 0).any():
+        parts = [graph.columns(chosen, place, place + 1) for place in order]
+        action = graph.join(
+            [graph("Round", part) if whole else part for part, whole in zip(parts, rounded, strict=True)]
+        )
+    if interface.discrete_parts(network.observations):
+        action = graph("Add", action, _nan_if_illegal(graph, network, seen))
+    graph("Add", action, graph.row(first), output="action")
 
     helper = onnx.helper
+    kind = helper.np_dtype_to_tensor_dtype(np.dtype(real))
     ends = (
-        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", size]) for name, size in end.items()]
+        [helper.make_tensor_value_info(name, kind, ["batch", size]) for name, size in end.items()]
         for end in (inputs, outputs)
     )
     model = helper.make_model(
@@ -75,35 +96,53 @@ def serialised(policy: Policy) -> bytes:
         "dt": interface.control_period(policy),
     }
     helper.set_model_props(model, {name: json.dumps(value) for name, value in about.items()})
-    return bytes(model.SerializeToString())
+    remarks = [precision.explanation(fine), "OpenCV 4 would round them to floats: use ONNX Runtime or OpenCV 5."]
+    return model.SerializeToString(), remarks if real is np.float64 else []
 
 
-def _window(graph: _Graph, network: Network, constants: Constants) -> str:
-    """The state's first column says that the episode has begun. Until then the past is padding."""
-    now, actions = network.observations.size, network.actions.size
-    blank = graph("Pad", "observation", np.array([0, 0, 0, actions], np.int64))
-    pair = graph("Add", blank, np.append(np.zeros(now, np.float32), constants.offset))
-    padding = graph("Tile", pair, np.array([1, network.history - 1], np.int64))
-    begun = graph("Greater", graph.columns("state", 0, 1), np.float32(0))
-    past = graph("Where", begun, graph.columns("state", 1, network.input_size - now + 1), padding)
-    return graph("Concat", "observation", past, axis=1)
+def _window(graph: _Graph, network: Network, constants: Constants, seen: str) -> tuple[str, str]:
+    """The inputs, and a column of ones. The state's first column is 1 once the episode has begun."""
+    state = graph.input("state")
+    begun, size = graph.columns(state, 0, 1), network.input_size - network.observations.size + 1
+    fresh = graph("Add", graph("Mul", begun, graph.row(-1)), graph.row(1))
+    one = graph("Add", begun, fresh)
+    padding = graph.join([seen, graph("Mul", one, graph.row(constants.offset))] * (network.history - 1))
+    past = graph("Add", graph("Mul", graph.columns(state, 1, size), begun), graph("Mul", padding, fresh))
+    return graph.join([seen, past]), one
 
 
 def _choose(graph: _Graph, network: Network, constants: Constants, window: str) -> str:
     """The network's flat action: legal Box elements, then the index of each choice."""
+    is_double, size = graph.real is np.float64, network.input_size
     x = graph("Mul", graph("Sub", graph("Sub", window, constants.centre), constants.centre_rest), constants.gain)
+    x = graph.cast(x, np.float32) if is_double else x
     if not network.is_linear:
         x = graph("Clip", x, np.float32(-INPUT_LIMIT), np.float32(INPUT_LIMIT))
-    if len(network.pairs[0]):
-        factors = [graph("Gather", x, inputs.astype(np.int64), axis=1) for inputs in network.pairs]
-        x = graph("Concat", x, graph("Mul", *factors), axis=1)
+    if network.products:
+        pairs = [(graph.columns(x, at, size), graph.columns(x, at - 1, at)) for at in range(1, size)]
+        x = graph.join([x, *(graph("Mul", *pair) for pair in pairs)])
     for depth, (matrix, bias) in enumerate(constants.layers):
         x = graph("Gemm", graph("Tanh", x) if depth else x, matrix, bias)
     if network.actions.logits:
         parts = [graph.columns(x, 0, network.actions.continuous)] if network.actions.continuous else []
         for part in network.actions.logits:
-            best = graph("ArgMax", graph.columns(x, part.start, part.stop), axis=1)
-            parts.append(graph("CastLike", best, x))
-        x = graph("Concat", *parts, axis=1)
-    x = graph("Add", graph("Mul", x, constants.scale), constants.offset)
-    return graph("Min", graph("Max", x, constants.low), constants.high)
+            parts.append(graph.cast(graph("ArgMax", graph.columns(x, part.start, part.stop), axis=1), np.float32))
+        x = graph.join(parts)
+    x = graph("Add", graph("Mul", graph.cast(x, np.float64) if is_double else x, constants.scale), constants.offset)
+    x = graph("Min", graph("Max", x, constants.low), constants.high)
+    # History remembers the action as the task took it.
+    return graph.cast(graph.cast(x, np.float32), np.float64) if is_double and network.actions.dtype is np.float32 else x
+
+
+def _nan_if_illegal(graph: _Graph, network: Network, seen: str) -> str:
+    """A column of zeros, with NaN in each row whose discrete parts stand for no value of their spaces."""
+    errors, width = [], 0
+    for part, one_hot in interface.discrete_parts(network.observations):
+        x, size = graph.columns(seen, part.start, part.stop), part.stop - part.start
+        errors.append(graph("Sub", graph("Mul", x, x), x))
+        errors += [graph("Gemm", x, np.ones((size, 1), graph.real), -np.ones(1, graph.real))] if one_hot else []
+        width += size + one_hot
+    error = graph.join(errors)
+    return graph(
+        "Sqrt", graph("Gemm", graph("Mul", error, error), -np.ones((width, 1), graph.real), np.zeros(1, graph.real))
+    )

@@ -6,13 +6,10 @@ import numpy as np
 
 from steepest.core.trees import Array
 from steepest.policy.export import interface
-from steepest.policy.export.constants import network_of
 from steepest.policy.policy import Policy
-from steepest.policy.spaces import is_one_hot
 
 _DRAWS = 16
-_MAX_STEPS = 8
-_TOLERANCE = 1e-4  # Of an action's size. The tanhf of a small processor may be good to no more.
+TOLERANCE = 1e-4  # Of an action's size. The tanhf of a small processor may be good to no more.
 _NUDGE = 1e-4
 
 
@@ -22,43 +19,40 @@ class SelfTest(NamedTuple):
     tolerance: Array  # [action]
 
 
-def self_test(policy: Policy) -> SelfTest:
-    """The first steps of an episode, chosen so that rounding cannot flip a choice and few actions are clipped."""
-    network, rng = network_of(policy), np.random.default_rng(0)
-    order, whole = interface.action_order(network.actions), interface.whole_valued(network.actions)
-    _, scale, low, high = (row[0, order].astype(float) for row in network.units)
-    steps = min(network.history + 2, _MAX_STEPS)
+def self_test(policy: Policy, real: type, centre: Array, spread: Array, steps: int) -> SelfTest:
+    """The first steps of an episode, chosen so that rounding cannot flip a choice and few actions are clipped.
+
+    Where `real` is float64 the observations use all its digits, so that a target whose double is shorter fails.
+    """
+    actor, rng = policy.actor, np.random.default_rng(0)
+    order, whole = interface.action_order(actor.actions), interface.whole_valued(actor.actions)
+    _, scale, low, high = (row[0, order].astype(float) for row in actor.units)
     tests = []
     for draw in range(_DRAWS):
-        observations = np.array([_observation(policy, rng, 0.5 ** (draw // 2)) for _ in range(steps)], np.float32)
+        observations = draw_observations(policy, rng, centre, 0.5 ** (draw // 2) * spread, steps).astype(real)
         actions = _play(policy, observations)
-        nudge = _NUDGE * _spread(policy) * rng.standard_normal(observations.shape)
+        nudge = _NUDGE * spread * rng.standard_normal(observations.shape)
         flips = sum(np.sum((_play(policy, observations + sign * nudge) != actions)[:, whole]) for sign in (-1, 1))
         clipped = np.sum(((actions <= low) | (actions >= high))[:, ~whole])
-        rounding = 4 * np.spacing(np.abs(actions).max(axis=0).astype(np.float32))
+        rounding = 4 * np.spacing(
+            np.abs(actions).max(axis=0).astype(actor.actions.dtype if real is np.float64 else real)
+        )
         size = np.maximum(scale, np.ptp(actions, axis=0))
-        tolerance = np.where(whole, 0.25, _TOLERANCE * size + rounding)
-        tests.append(((flips, clipped), SelfTest(observations, actions, tolerance)))
+        tolerance = np.where(whole, 0.25, TOLERANCE * size + rounding)
+        tests.append(((flips, clipped), SelfTest(observations, actions.astype(real), tolerance.astype(real))))
     return min(tests, key=lambda test: test[0])[1]
 
 
-def _spread(policy: Policy) -> Array:
-    gain = policy.weights.gain[: policy.actor.observations.size]
-    return 1 / np.where(gain > 0, gain, 1)
-
-
-def _observation(policy: Policy, rng: np.random.Generator, reach: float) -> Array:
-    """A flat observation like those of training, with legal values in its discrete parts."""
+def draw_observations(policy: Policy, rng: np.random.Generator, centre: Array, spread: Array, steps: int) -> Array:
+    """Flat observations, with legal values in their discrete parts."""
     layout = policy.actor.observations
-    flat = policy.weights.centre[: layout.size] + reach * _spread(policy) * rng.standard_normal(layout.size)
-    at = 0
-    for leaf in layout.leaves:
-        if is_one_hot(leaf):
-            part = np.concatenate([np.arange(choices) == rng.integers(choices) for choices in leaf.choices])
-        else:
-            part = flat[at : at + leaf.elements] if leaf.kind == "Box" else rng.integers(2, size=leaf.elements)
-        flat[at : at + len(part)], at = part, at + len(part)
-    return flat
+    rows = centre + spread * rng.standard_normal((steps, layout.size))
+    for part, one_hot in interface.discrete_parts(layout):
+        size = part.stop - part.start
+        rows[:, part] = (
+            np.arange(size) == rng.integers(size, size=(steps, 1)) if one_hot else rng.integers(2, size=(steps, size))
+        )
+    return rows
 
 
 def _play(policy: Policy, observations: Array) -> Array:
