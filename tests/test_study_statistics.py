@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from steepest.analysis.gradients import plan, statistics
+from steepest.analysis.gradients import budget, quality
 from steepest.analysis.gradients.sampling import Estimator, Group, Sample, Sampler, gather
 from steepest.core.errors import SteepestError
 
@@ -30,10 +30,10 @@ def test_intervals_cover_the_truth_although_the_reference_is_noisy():
     cosine = 1 / math.sqrt(1 + variance / 4)
     for _ in range(trials):
         reference = noisy(rng, TRUTH, 60)
-        found = statistics.quality(noisy(rng, TRUTH, variance), reference, unbiased=True)
+        found = quality.quality(noisy(rng, TRUTH, variance), reference, unbiased=True)
         aligned = reference.mean[0] / np.linalg.norm(reference.mean)
         pairs = [(found.noise, 10 * variance), (found.cosine, cosine), (found.steps, 10 * variance)]
-        hits += [covers(*pair) for pair in [*pairs, (statistics.accuracy(reference), aligned)]]
+        hits += [covers(*pair) for pair in [*pairs, (quality.accuracy(reference), aligned)]]
         cosines.append(found.cosine.value)
     assert (hits >= 0.85 * trials).all()
     assert np.mean(cosines) == pytest.approx(cosine, rel=0.04)  # Uncorrected, it would be 17% short.
@@ -41,7 +41,7 @@ def test_intervals_cover_the_truth_although_the_reference_is_noisy():
 
 def test_pure_noise_is_rarely_taken_for_a_direction():
     rng = np.random.default_rng(1)
-    found = [statistics.quality(noisy(rng, 0, 1), noisy(rng, 0, 1), unbiased=True) for _ in range(40)]
+    found = [quality.quality(noisy(rng, 0, 1), noisy(rng, 0, 1), unbiased=True) for _ in range(40)]
     unknown = [each for each in found if each.cosine is None]
     assert len(unknown) >= 38
     assert all(each.steps is None or (math.isnan(each.steps.value) and each.steps.high == math.inf) for each in unknown)
@@ -51,27 +51,23 @@ def test_pure_noise_is_rarely_taken_for_a_direction():
 def test_bias_raises_the_steps_needed_and_beyond_45_degrees_none_suffice(degrees, steps):
     angle = math.radians(degrees)
     mean = math.cos(angle) * TRUTH + math.sin(angle) * np.roll(TRUTH, 1)
-    found = statistics.quality(noisy(np.random.default_rng(2), mean, 1), EXACT, unbiased=False)
+    found = quality.quality(noisy(np.random.default_rng(2), mean, 1), EXACT, unbiased=False)
     assert found.limit.value == pytest.approx(math.cos(angle), abs=0.02)
     assert found.steps.value == pytest.approx(steps, rel=0.1)
     assert covers(found.steps, steps)
 
 
 def test_an_estimator_without_noise_has_no_variance():
-    found = statistics.quality(noisy(np.random.default_rng(3), TRUTH, 0), EXACT, unbiased=True)
+    found = quality.quality(noisy(np.random.default_rng(3), TRUTH, 0), EXACT, unbiased=True)
     assert (found.noise, found.cosine, found.steps) == ((0, 0, 0), (1, 1, 1), (0, 0, 0))
 
 
-class Counting(Sampler):
-    estimators = (Estimator("one", "x", "x"),)
-    episodes, numbers = 2, 1
-
-    def draw(self, rng, groups):
-        return (Group(np.ones((1, 3)), rng.integers(5, 15, 1), np.arange(2)) for _ in range(groups))
+def counting(rng, groups):
+    return (Group(np.ones((1, 3)), rng.integers(5, 15, 1), np.arange(2)) for _ in range(groups))
 
 
 def test_any_budget_is_held_in_a_fixed_number_of_equal_batches():
-    (sample,), flat = gather(Counting(), 32_000, 32, 5, seed=0, stream=0)
+    (sample,), flat = gather(Sampler([Estimator("one", "x")], 2, 1, counting), 32_000, 32, 5, seed=0, stream=0)
     assert sample.sums.shape == (32, 3)
     assert np.abs(sample.steps - 1000).max() < 15
     assert 32_000 <= sample.steps.sum() < 32_015
@@ -80,8 +76,8 @@ def test_any_budget_is_held_in_a_fixed_number_of_equal_batches():
 
 def test_the_least_budget_that_a_refusal_names_is_accepted():
     with pytest.raises(SteepestError, match="at least 6,400"):
-        plan.divide(6399, 100, 30, 5, cheap=False)
-    assert plan.divide(6400, 100, 30, 5, cheap=False).batches == 8
-    need = plan.divide(6400, 100, 30, 500, cheap=False).differences_need
-    enough = plan.divide(need, 100, 30, 500, cheap=False)
+        budget.divide(6399, 100, 30, 5, cheap=False)
+    assert budget.divide(6400, 100, 30, 5, cheap=False).batches == 8
+    need = budget.divide(6400, 100, 30, 500, cheap=False).differences_need
+    enough = budget.divide(need, 100, 30, 500, cheap=False)
     assert enough.steps / enough.batches >= 2 * 500 * 30

@@ -8,12 +8,13 @@ import numpy as np
 import steepest
 from benchmarks.claims import tools
 from benchmarks.claims.page import Finding, Section, band, number, panels, percent, slope
-from steepest.analysis.gradients import exact, statistics, wording
-from steepest.analysis.gradients.actions import NoisyActions, Weighting
-from steepest.analysis.gradients.parameters import Independent, Mirrored
+from steepest.analysis.gradients import exact, wording
+from steepest.analysis.gradients.actions import Weighting, noisy_actions
+from steepest.analysis.gradients.parameters import independent, mirrored
 from steepest.analysis.gradients.subject import PLAIN, SMOOTHED, Subject
 from steepest.core import seeds
 from steepest.core.batch import Episodes
+from steepest.core.statistics import Interval
 from steepest.core.trees import Array
 
 STABLE_GAIN = np.array([[0.2, 0.8]])  # For the double integrator; well short of the best.
@@ -46,8 +47,8 @@ def offset(quick: bool) -> Section:
 
     def measure(constant: float, seed: int) -> dict[str, Any]:
         with tools.subject_at(task, STABLE_GAIN, kind=Shifted, constant=constant) as subject:
-            actions = NoisyActions(subject, GROUP, [Weighting(*pair) for pair in pairs])
-            samplers = (actions, Independent(subject, GROUP), Mirrored(subject, GROUP))
+            actions = noisy_actions(subject, GROUP, [Weighting(*pair) for pair in pairs], {})
+            samplers = (actions, independent(subject, GROUP), mirrored(subject, GROUP))
             return {k: v for sampler in samplers for k, v in tools.samples(sampler, task, groups, seed).items()}
 
     found = [[measure(constant, seed) for constant in constants] for seed in runs]
@@ -110,7 +111,7 @@ def horizon(quick: bool) -> Section:
     for steps in horizons:
         task = tools.system("double-integrator", horizon=int(steps))
         with tools.subject_at(task, STABLE_GAIN) as subject:
-            found = [tools.samples(NoisyActions(subject, GROUP, weightings), task, groups, seed) for seed in runs]
+            found = [tools.samples(noisy_actions(subject, GROUP, weightings, {}), task, groups, seed) for seed in runs]
         variances.append([[GROUP * tools.variance(sample) for sample in each.values()] for each in found])
     figure, (axes,) = panels(width=6.5)
     powers = {}
@@ -144,11 +145,11 @@ def smoothing(quick: bool) -> Section:
         for kind, own in noises.items():
             with tools.subject_at(task, gain, sigma=sigma, kind=kind) as subject:
                 truth = exact.gradient(subject, subject.weights.params.astype(float), noisy=False)
-                found = [tools.samples(Mirrored(subject, GROUP), task, groups, seed) for seed in runs]
+                found = [tools.samples(mirrored(subject, GROUP), task, groups, seed) for seed in runs]
                 own.append([np.sqrt(tools.variance(each["ES, antithetic"]) / (truth @ truth)) for each in found])
         smoothed = exact.reference(subject, SMOOTHED, runs[0])
         assert smoothed
-        biases.append(np.linalg.norm(smoothed.gradient - truth) / np.linalg.norm(truth))
+        biases.append(np.linalg.norm(smoothed.mean - truth) / np.linalg.norm(truth))
     figure, (axes,) = panels(width=6.5)
     band(axes, sigmas, np.transpose(noises[Unshared]), "noise, own disturbances")
     band(axes, sigmas, np.transpose(noises[Subject]), "noise, shared disturbances")
@@ -212,7 +213,7 @@ def beside_the_truth(quick: bool) -> Section:
         distance, error = np.linalg.norm(points.mean(0) - unit), np.sqrt(points.var(0, ddof=1).sum() / len(points))
         errors |= {name: distance / error} if estimator.unbiased and estimator.reference != PLAIN else {}
         cosines = [cosine.value for study in studies if (cosine := study[name].quality.cosine)] or [np.nan]
-        cosine = wording.show_cosine(statistics.Interval(np.median(cosines), min(cosines), max(cosines)))
+        cosine = wording.show_cosine(Interval(np.median(cosines), min(cosines), max(cosines)))
         table.append([name, estimator.objective, cosine, f"{percent(distance)} ± {percent(error)}"])
     worst = max(errors, key=errors.__getitem__)
     return Section(

@@ -1,33 +1,33 @@
 """Estimators that perturb the actions: the learners' own weights and score gradient, at a fixed policy."""
 
-import dataclasses
-import functools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from steepest.analysis.gradients.budget import Budget
 from steepest.analysis.gradients.sampling import Estimator, Group, Sampler, side_by_side
-from steepest.analysis.gradients.subject import NOISY, Subject
+from steepest.analysis.gradients.subject import NOISY, Subject, recorded_numbers
 from steepest.core import seeds
-from steepest.core.batch import Batch, Moments
-from steepest.core.runtime import jax_scope
+from steepest.core.batch import Batch
+from steepest.core.runtime import jax_scope, jit
 from steepest.core.trees import Array
 from steepest.estimators import critic, returns
-from steepest.methods.on_policy.base import Samples
-from steepest.methods.on_policy.first_order import Reinforce
-from steepest.methods.on_policy.settings import REINFORCE
-from steepest.policy import normaliser
-from steepest.policy.actors.network import Network, Weights
+from steepest.estimators.score import score_gradient
+from steepest.policy import distributions, normaliser
+from steepest.policy.actors.base import Weights
+from steepest.policy.actors.network import INPUT_LIMIT, Network
 from steepest.rollouts.pieces import pad
 
 _BLOCK = 512  # Rows of one compiled call: episodes of any length then share a program.
 _LAMBDA = 0.95
 _CRITIC_ROWS = 16_384
 _CRITIC_WIDTH = 64
-_CRITIC_PHASES = ((10, 3e-3), (3, 3e-4))  # Epochs and step size.
+_CRITIC_STEP_SIZES = (3e-3,) * 10 + (3e-4,) * 3  # One for each epoch.
+
+ValueFunction: TypeAlias = Callable[[Array, Array], Array]  # Of rows of inputs, and their ages.
 
 
 class Weighting(NamedTuple):
@@ -45,7 +45,7 @@ class Weighting(NamedTuple):
         name = {"whole": f"whole return, {baseline} baseline", "to_go": f"return to go, {baseline} baseline"}.get(
             self.weighting, f"GAE, λ={self.lam:g}"
         )
-        objective = "no objective: it trusts the critic" if self.lam < 1 else NOISY
+        objective = "no objective: it trusts the critic" if self.lam < 1 else ""
         if self.gamma < 1:
             name = name.removesuffix(" baseline") + f", γ={self.gamma:.4g}" + ", γᵗ kept" * self.discount_steps
             dropped = "no objective: γᵗ is dropped" + ", and it trusts the critic" * (self.lam < 1)
@@ -53,95 +53,86 @@ class Weighting(NamedTuple):
         return Estimator(name, NOISY, objective)
 
 
-REFERENCE = Weighting("to_go", "value")
-
-
-def every_weighting(subject: Subject) -> list[Weighting]:
-    """The unbiased ones, and then GAE and those with the γ that training would use on this task."""
-    task, learner = subject.rollouts.task, _learner(subject)
-    gamma = dataclasses.replace(learner, finite_horizon=task.finite_horizon).gamma
-    found = [Weighting(kind, baseline) for kind in ("whole", "to_go") for baseline in ("none", "constant", "value")]
-    found.insert(-1, Weighting("to_go", "time"))  # On whole returns it is the constant one, near enough.
+def family(subject: Subject, budget: Budget, gamma: float, seed: int) -> list[Sampler]:
+    """The best unbiased weighting alone; then every unbiased one, those with training's γ, and GAE."""
+    every = [Weighting(kind, baseline) for kind in ("whole", "to_go") for baseline in ("none", "constant", "value")]
+    best = every[-1]
+    every.insert(-1, Weighting("to_go", "time"))  # On whole returns it is the constant one, near enough.
     if gamma < 1:
-        found += [Weighting("to_go", "value", gamma, discount_steps=kept) for kept in (True, False)]
-    return [*found, Weighting("gae", "value", gamma, _LAMBDA)]
+        every += [Weighting("to_go", "value", gamma, discount_steps=kept) for kept in (True, False)]
+    every.append(Weighting("gae", "value", gamma, _LAMBDA))
+    critics = _fit_critics(subject, sorted({gamma, 1.0}), budget.steps // 2, budget.noisy_length, seed)
+    return [
+        noisy_actions(subject, budget.episodes, [best], {1.0: critics[1.0]}),
+        noisy_actions(subject, budget.episodes, every, critics),
+    ]
 
 
-class Critics(NamedTuple):
-    """A value function for each discount, and the moments that normalise their inputs."""
+def noisy_actions(
+    subject: Subject, episodes: int, weightings: Sequence[Weighting], critics: Mapping[float, ValueFunction]
+) -> Sampler:
+    """`critics` holds a value function for each discount that has a value baseline."""
 
-    by_gamma: dict[float, critic.Critic]
-    moments: Moments
-
-
-def fit_critics(subject: Subject, gammas: Sequence[float], steps: int, length: float, seed: int) -> Critics:
-    """Regress on the returns of episodes that nothing else uses, so that a value baseline adds no bias."""
-    rng, learner = seeds.generator(seed, seeds.Purpose.STUDY, 0, 1), _learner(subject)
-    count, pieces, spent = side_by_side(subject.recorded_numbers, steps / length / 2), [], 0
-    with jax_scope():
-        while spent < steps:
-            played = subject.play_noisy(rng, count, record=True)
-            assert played.trajectories is not None
-            batch, spent = _padded(played.trajectories, subject), spent + played.steps
-            kept = batch.valid & (rng.random(batch.valid.shape) < _CRITIC_ROWS / steps)
-            plain = tuple(Weighting("to_go", "none", gamma) for gamma in gammas)
-            targets = np.moveaxis(np.asarray(_weights(plain, _outcomes(batch), {})), 0, -1)
-            pieces.append((batch.observation[kept], batch.age[kept], targets[kept]))
-        inputs, ages, targets = (np.concatenate(field) for field in zip(*pieces, strict=True))
-        moments = normaliser.of_rows(np, inputs, np.ones(len(inputs), bool))
-        chosen = np.resize(rng.permutation(len(inputs)), _CRITIC_ROWS)
-        fitted = {}
-        for gamma, own in zip(gammas, targets[chosen].T, strict=True):
-            fitted[gamma] = critic.initial(rng, inputs.shape[1] + 1, _CRITIC_WIDTH)
-            for epochs, step_size in _CRITIC_PHASES:
-                for _ in range(epochs):
-                    data = (inputs[chosen], ages[chosen], own)
-                    fitted[gamma] = _fit(learner, fitted[gamma], moments, *data, seeds.draw(rng), step_size)
-    return Critics(fitted, moments)
-
-
-class NoisyActions(Sampler):
-    def __init__(
-        self, subject: Subject, episodes: int, weightings: Sequence[Weighting], critics: Critics | None = None
-    ) -> None:
-        self.episodes, self.numbers = episodes, subject.recorded_numbers
-        self.estimators = [weighting.estimator for weighting in weightings]
-        self._subject, self._weightings, self._learner = subject, tuple(weightings), _learner(subject)
-        needed = {weighting.gamma for weighting in weightings if weighting.baseline == "value"}
-        self._critics = critics and critics._replace(by_gamma={gamma: critics.by_gamma[gamma] for gamma in needed})
-
-    def draw(self, rng: np.random.Generator, groups: int) -> Iterator[Group]:
-        played = self._subject.play_noisy(rng, groups * self.episodes, record=True)
-        assert played.trajectories is not None
-        for first in range(0, groups * self.episodes, self.episodes):
-            own = slice(first, first + self.episodes)
-            lengths = played.lengths[own]
-            batch = Batch._make(field[: lengths.max(), own] for field in played.trajectories)
-            with jax_scope():
-                gradients = self._estimate(_padded(batch, self._subject))
-            yield Group(gradients, np.full(len(gradients), lengths.sum()), played.returns[own])
-
-    def _estimate(self, batch: Batch) -> Array:
+    def estimate(batch: Batch) -> Array:
         """Each estimator's mean over the episodes. Padding never reaches a network."""
         valid = batch.valid
-        inputs, values = batch.observation[valid], {}
-        if self._critics:
-            blocks = [_values(self._learner, self._critics, *block) for block in _blocks(inputs, batch.age[valid])]
-            for gamma in self._critics.by_gamma:
-                values[gamma] = np.zeros(valid.shape)
-                values[gamma][valid] = np.concatenate([block[gamma] for block in blocks])[: len(inputs)]
-        weights = np.asarray(_weights(self._weightings, _outcomes(batch), values))[:, valid].T / self.episodes
+        inputs, values = batch.observation[valid], {gamma: np.zeros(valid.shape) for gamma in critics}
+        for gamma, value_of in critics.items():
+            values[gamma][valid] = value_of(inputs, batch.age[valid])
+        weights = _step_weights(weightings, batch, values)[valid] / episodes
         unit = np.abs(weights).max(0).clip(1e-300)  # The network is float32, and returns may be of any size.
         rows = _blocks(inputs, batch.action[valid], weights / unit)
-        total = sum(np.asarray(_gradients(self._learner, self._subject.weights, *block), float) for block in rows)
+        total = sum(np.asarray(_gradients(subject.actor, subject.weights, *block), float) for block in rows)
         return total * unit[:, None]
 
+    def draw(rng: np.random.Generator, groups: int) -> Iterator[Group]:
+        played = subject.play_noisy(rng, groups * episodes, record=True)
+        assert played.trajectories is not None
+        for first in range(0, groups * episodes, episodes):
+            own = slice(first, first + episodes)
+            batch = Batch._make(field[: played.lengths[own].max(), own] for field in played.trajectories)
+            with jax_scope():
+                gradients = estimate(_padded(batch, subject))
+            yield Group(gradients, played.lengths[own].sum(), played.returns[own])
 
-def _learner(subject: Subject) -> Reinforce:
-    """The objective is an episode's return, so the horizon ends it and the critic is told the time."""
-    assert isinstance(subject.actor, Network)
-    settings = REINFORCE(learn_std=True, entropy=0.0)
-    return Reinforce(settings, subject.actor, subject.rollouts.task.horizon, finite_horizon=True, adapts=False)
+    estimators = [weighting.estimator for weighting in weightings]
+    return Sampler(estimators, episodes, recorded_numbers(subject.actor, subject.limit), draw)
+
+
+@jax_scope()
+def _fit_critics(
+    subject: Subject, gammas: Sequence[float], steps: int, length: float, seed: int
+) -> dict[float, ValueFunction]:
+    """Regress on the returns of episodes that nothing else uses, so that a value baseline adds no bias."""
+    rng, pieces, spent = seeds.generator(seed, seeds.Purpose.STUDY, 0, 1), [], 0
+    count = side_by_side(recorded_numbers(subject.actor, subject.limit), steps / length / 2)
+    while spent < steps:
+        played = subject.play_noisy(rng, count, record=True)
+        assert played.trajectories is not None
+        batch, spent = _padded(played.trajectories, subject), spent + played.steps
+        kept = batch.valid & (rng.random(batch.valid.shape) < _CRITIC_ROWS / steps)
+        targets = _step_weights([Weighting("to_go", "none", gamma) for gamma in gammas], batch, {})
+        pieces.append((batch.observation[kept], batch.age[kept], targets[kept]))
+    inputs, ages, targets = (np.concatenate(field) for field in zip(*pieces, strict=True))
+    moments = normaliser.of_rows(np, inputs, np.ones(len(inputs), bool))
+    chosen = np.resize(rng.permutation(len(inputs)), _CRITIC_ROWS)
+
+    def features(inputs: Array, ages: Array) -> Array:
+        """The objective is an episode's return, so the horizon ends it and the critic is told the time."""
+        x = np.clip((inputs - moments.mean) * normaliser.gain(np, moments), -INPUT_LIMIT, INPUT_LIMIT)
+        return np.column_stack([x, 4 * ages / subject.limit - 2]).astype(np.float32)
+
+    def regress(targets: Array) -> ValueFunction:
+        x, fitted = features(inputs[chosen], ages[chosen]), critic.initial(rng, inputs.shape[1] + 1, _CRITIC_WIDTH)
+        for step_size in _CRITIC_STEP_SIZES:
+            fitted = _epoch(fitted, x, targets[chosen], seeds.draw(rng), step_size)
+
+        def value_of(inputs: Array, ages: Array) -> Array:
+            return np.concatenate([_values(fitted, *block) for block in _blocks(features(inputs, ages))])[: len(ages)]
+
+        return value_of
+
+    return dict(zip(gammas, map(regress, targets.T), strict=True))
 
 
 def _padded(batch: Batch, subject: Subject) -> Batch:
@@ -152,9 +143,11 @@ def _padded(batch: Batch, subject: Subject) -> Batch:
     return pad(batch._replace(observation=np.nan_to_num(batch.observation, posinf=0.0, neginf=0.0)), steps)
 
 
-def _outcomes(batch: Batch) -> Batch:
+def _step_weights(weightings: Sequence[Weighting], batch: Batch, values: dict[float, Array]) -> Array:
+    """`[T, N, weightings]`, for returns that end where their episodes do."""
     ended = batch.terminated | batch.truncated
-    return batch._replace(observation=None, action=None, next_observation=None, terminated=ended)
+    outcomes = batch._replace(observation=None, action=None, next_observation=None, terminated=ended)
+    return np.moveaxis(np.asarray(_weights(tuple(weightings), outcomes, values)), 0, -1)
 
 
 def _blocks(*columns: Array) -> Iterator[list[Array]]:
@@ -166,7 +159,7 @@ def _blocks(*columns: Array) -> Iterator[list[Array]]:
         yield block
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jit(static_argnums=0)
 def _weights(weightings: tuple[Weighting, ...], batch: Batch, values: dict[float, Array]) -> Array:
     def weigh(weighting: Weighting) -> Array:
         here = values.get(weighting.gamma, jnp.zeros_like(batch.reward))
@@ -175,35 +168,23 @@ def _weights(weightings: tuple[Weighting, ...], batch: Batch, values: dict[float
     return jnp.stack([weigh(weighting) for weighting in weightings])
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _values(learner: Reinforce, critics: Critics, inputs: Array, ages: Array) -> dict[float, Array]:
-    x = learner.critic_inputs(inputs, ages, critics.moments)
-    return {gamma: critic.values(fitted, x) for gamma, fitted in critics.by_gamma.items()}
+_values = jit()(critic.values)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _fit(
-    learner: Reinforce,
-    fitted: critic.Critic,
-    moments: Moments,
-    inputs: Array,
-    ages: Array,
-    targets: Array,
-    seed: Array,
-    step_size: float,
-) -> critic.Critic:
-    x = learner.critic_inputs(inputs, ages, moments)
+@jit()
+def _epoch(fitted: critic.Critic, x: Array, targets: Array, seed: Array, step_size: float) -> critic.Critic:
     return critic.fit(fitted, x, targets, jnp.ones(len(x), bool), seed, 1, 256, step_size)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _gradients(learner: Reinforce, acting: Weights, inputs: Array, actions: Array, weights: Array) -> Array:
+@jit(static_argnums=0)
+def _gradients(network: Network, acting: Weights, inputs: Array, actions: Array, weights: Array) -> Array:
     """Σ weight ∇ log π over the rows, for each column of `weights`."""
-    network = learner.network
-    theta = jnp.concatenate([acting.params, jnp.log(acting.spread[: network.actions.continuous])])
     x = network.normalise(jnp, inputs, acting.centre[None], acting.gain[None])
+    log_std = jnp.log(acting.spread[: network.actions.continuous])
 
-    def gradient(weight: Array) -> Array:
-        return learner.gradient(theta, Samples(x, actions, weight, jnp.ones_like(weight)))[: network.size]
+    def log_prob(params: Array) -> Array:
+        outputs = network.forward(jnp, network.layers(params), x)
+        return distributions.log_prob(jnp, distributions.from_outputs(jnp, network.actions, outputs, log_std), actions)
 
-    return jax.vmap(gradient)(weights.T.astype(jnp.float32))
+    sums = len(x) * weights.T.astype(jnp.float32)  # The estimator takes a mean.
+    return jax.vmap(lambda weight: score_gradient(log_prob, acting.params, weight))(sums)

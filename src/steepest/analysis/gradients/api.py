@@ -6,16 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from steepest.analysis.gradients import files, measuring, plan
+from steepest.analysis.gradients import budget, files, measuring
 from steepest.analysis.gradients.result import Study
-from steepest.analysis.gradients.sampling import Meter
-from steepest.analysis.gradients.subject import Subject
+from steepest.analysis.gradients.subject import Subject, recorded_numbers
 from steepest.core.errors import SteepestError, checked_seed, finite_number, whole_number
 from steepest.core.runtime import one_blas_thread
 from steepest.methods.on_policy.settings import REINFORCE
 from steepest.methods.search.settings import ES
-from steepest.policy.actors.controller import ControllerActor
-from steepest.policy.actors.network import Network
+from steepest.policy.actors.base import Actor, Weights
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import Linear
 from steepest.rollouts import open_rollouts
@@ -55,26 +53,26 @@ def gradients(
         sigma: Exploration noise on parameters; by default a search's first.
         callback: Called with a description of each stage as it begins.
     """
-    budget = None if steps is None else whole_number("steps", steps)
+    steps = None if steps is None else whole_number("steps", steps)
     seed, path = checked_seed(seed), None if out is None else Path(out)
     if path:
         files.claim(path)
     resolved = resolve(task, env_args)
     given = start.interpret(policy, resolved) or Linear()
     begun = start.warm(given) if isinstance(given, Policy) else start.fresh(given, resolved, seed)
-    _check_size(begun, resolved)
-    weights = begun.weights._replace(spread=_spread(begun, resolved, _noise("action_std", action_std)))
+    _check_size(begun.actor, resolved.horizon)
+    weights, gamma = _as_a_learner(begun, resolved, _noise("action_std", action_std))
     sigma = _noise("sigma", sigma) or default_sigma(ES(), begun)
     with (
         one_blas_thread(),
-        open_rollouts(resolved, begun.actor, workers, 6 * (budget or 40_000)) as rollouts,
+        open_rollouts(resolved, begun.actor, workers, 6 * (steps or 40_000)) as rollouts,
         np.errstate(over="ignore", invalid="ignore"),  # What overflows is found and reported afterwards.
     ):
         subject = Subject(rollouts, begun.actor, weights, sigma, resolved.horizon)
-        subject, planned = plan.prepare(subject, budget, begun.adapts, seed)
-        found = measuring.measure(subject, planned, seed, callback or (lambda _: None))
-    notes = [*found.notes, *_about_failures(subject.meter)]
-    if not found.estimators:
+        subject, shares = budget.prepare(subject, steps, begun.adapts, seed)
+        references, notes = measuring.measure(subject, shares, gamma, seed, callback or (lambda _: None))
+    notes += subject.totals.notes()
+    if not any(reference.judged for reference in references):
         raise SteepestError(" ".join(["Nothing could be measured at this policy.", *notes]))
     stds = weights.spread[: begun.actor.actions.continuous]
     settings = {
@@ -82,15 +80,14 @@ def gradients(
         "policy": str(begun.actor),
         "start": "given" if begun.warm else "fresh",
         "parameters": subject.size,
-        "steps": planned.steps,
+        "steps": shares.steps,
         "seed": seed,
         "action_std": float(stds.mean()) if len(stds) else None,
         "sigma": sigma,
-        "episodes_in_a_group": planned.episodes,
+        "episodes_in_a_group": shares.episodes,
         "rollouts": rollouts.path,
     }
-    batch = planned.steps // planned.batches
-    study = Study(settings, batch, subject.meter.steps, found.estimators, found.references, notes, path)
+    study = Study(settings, shares.steps // shares.batches, subject.totals.steps, references, notes, path)
     if path:
         files.write(study, path)
     return study
@@ -104,38 +101,29 @@ def _noise(name: str, given: float | None) -> float | None:
     return None if given is None else float(given)
 
 
-def _spread(begun: Start, task: Task, action_std: float | None) -> Any:
-    """A policy that no learner trained has a spread of ones, which is no choice of anyone's."""
-    spread = begun.weights.spread.copy()
-    stds = spread[: begun.actor.actions.continuous]
+def _as_a_learner(begun: Start, task: Task, action_std: float | None) -> tuple[Weights, float]:
+    """The weights with their noise on actions, and the discount that training would use."""
+    weights = begun.weights._replace(spread=begun.weights.spread.copy())
+    stds = weights.spread[: begun.actor.actions.continuous]
     if action_std and not len(stds):
         raise SteepestError("action_std needs a network with continuous actions.")
-    if len(stds) and (action_std or (stds == 1).all() or not stds.all()):
-        from steepest.training.learning import learner_for  # A Controller's study needs no JAX.
+    if not begun.actor.has_distribution:
+        return weights, 1.0
+    from steepest.training.learning import learner_for  # A Controller's study needs no JAX.
 
-        stds[:] = action_std or learner_for(REINFORCE(), begun, task).settings.initial_std
-    return spread
+    learner = learner_for(REINFORCE(), begun, task)
+    if action_std or (stds == 1).all() or not stds.all():  # Ones are the spread of a policy that no learner trained.
+        stds[:] = action_std or learner.settings.initial_std
+    return weights, learner.gamma
 
 
-def _check_size(begun: Start, task: Task) -> None:
-    size = len(begun.weights.params)
-    if isinstance(begun.actor, ControllerActor) and not size:
+def _check_size(actor: Actor, horizon: int) -> None:
+    if not actor.size:
         raise SteepestError("This Controller has no parameters, and so no gradient.")
-    if size > MAX_PARAMETERS:
-        raise SteepestError(f"This policy has {size:,} parameters; a study takes up to {MAX_PARAMETERS:,}.")
-    numbers = task.horizon * (len(begun.weights.gain) + task.actions.outputs)
-    if isinstance(begun.actor, Network) and numbers > MAX_EPISODE_NUMBERS:
+    if actor.size > MAX_PARAMETERS:
+        raise SteepestError(f"This policy has {actor.size:,} parameters; a study takes up to {MAX_PARAMETERS:,}.")
+    if actor.has_distribution and (numbers := recorded_numbers(actor, horizon)) > MAX_EPISODE_NUMBERS:
         raise SteepestError(
-            f"An episode of {task.horizon:,} steps would hold {numbers:,} numbers; a study takes up to "
+            f"An episode of {horizon:,} steps would hold {numbers:,} numbers; a study takes up to "
             f"{MAX_EPISODE_NUMBERS:,}. Give the task a shorter horizon."
         )
-
-
-def _about_failures(meter: Meter) -> list[str]:
-    if not meter.failures:
-        return []
-    note = (
-        f"{meter.failures:,} of {meter.episodes:,} episodes failed. These are gradients of the raw return, "
-        "without the penalty that training gives a failure."
-    )
-    return [note + (f" The first fault: {meter.fault}." if meter.fault else "")]

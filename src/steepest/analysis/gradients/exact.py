@@ -2,42 +2,44 @@
 
 import numpy as np
 
-from steepest.analysis.gradients.plan import MAX_BATCHES
-from steepest.analysis.gradients.result import Reference
+from steepest.analysis.gradients.budget import MAX_BATCHES
 from steepest.analysis.gradients.sampling import Sample
 from steepest.analysis.gradients.subject import NOISY, SMOOTHED, Subject
 from steepest.core import seeds
 from steepest.core.trees import Array
 from steepest.methods.search.gradient import mirrored
-from steepest.policy.actors.network import Network
-from steepest.policy.policy import Policy
 from steepest.tasks import lqr
 from steepest.tasks.linear.system import DIVERGED, LinearSystem
 
 _SMALL = 100  # Parameters. A larger system's gradients cost more, so fewer are averaged.
 
 
-def reference(subject: Subject, objective: str, seed: int) -> Reference | None:
+def reference(subject: Subject, objective: str, seed: int) -> Sample | None:
     """None where the recursions do not describe what is simulated."""
-    if not _is_plain_gain(subject):
+    actor = subject.actor
+    if not (isinstance(subject.rollouts.task, LinearSystem) and actor.is_gain):
+        return None
+    offset, _, low, high = actor.units
+    affine = actor.bias or offset.any() or subject.weights.centre.any()
+    if affine or actor.history > 1 or np.isfinite([low, high]).any():
         return None
     params = subject.weights.params.astype(float)
     if objective != SMOOTHED:
         found = gradient(subject, params, noisy=objective == NOISY)
-        return Reference(objective, "exact", Sample.of_rows(found[None])) if np.isfinite(found).all() else None
+        return Sample.of_rows(found[None]) if np.isfinite(found).all() else None
     count = MAX_BATCHES * (32 if subject.size <= _SMALL else 8)
     z = mirrored(seeds.generator(seed, seeds.Purpose.STUDY, 0, 2), count, subject.size)
     rows = np.array([gradient(subject, params + subject.sigma * row, noisy=False) for row in z])
     pairs = rows.reshape(2, MAX_BATCHES, -1, subject.size).mean(0)
     sample = Sample(pairs.sum(1), (pairs**2).sum((1, 2)), np.full(MAX_BATCHES, pairs.shape[1]), np.zeros(MAX_BATCHES))
-    return Reference(objective, "averaged", sample) if np.isfinite(rows).all() else None
+    return sample if np.isfinite(rows).all() else None
 
 
 def gradient(subject: Subject, params: Array, noisy: bool) -> Array:
     """Of the expected return in the network's parameters; NaN where the simulator would hold the state back."""
     system, network, weights = subject.rollouts.task, subject.actor, subject.weights
-    assert isinstance(system, LinearSystem) and isinstance(network, Network)
-    gain, _ = Policy(network, weights._replace(params=params)).gain()
+    assert isinstance(system, LinearSystem)
+    gain, _ = network.gain(weights._replace(params=params))
     action_scale = network.units[1][0].astype(float)
     action_std = action_scale * weights.spread if noisy else None
     typical = np.diag(system.Q) @ system.natural_scales()[0] ** 2
@@ -45,12 +47,3 @@ def gradient(subject: Subject, params: Array, noisy: bool) -> Array:
         return np.full(len(params), np.nan)
     by_gain, _ = lqr.episode_gradient(system.problem, gain, action_std)
     return (weights.gain[:, None] * by_gain.T * action_scale).ravel()
-
-
-def _is_plain_gain(subject: Subject) -> bool:
-    network = subject.actor
-    if not (isinstance(subject.rollouts.task, LinearSystem) and isinstance(network, Network)):
-        return False
-    offset, _, low, high = network.units
-    affine = network.bias or offset.any() or subject.weights.centre.any()
-    return network.is_linear and not (network.history > 1 or affine or np.isfinite([low, high]).any())

@@ -1,6 +1,5 @@
 """A study's folder: a page, and its data as CSV and JSON."""
 
-import dataclasses
 import json
 import os
 from pathlib import Path
@@ -8,7 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from steepest.analysis.gradients import wording
-from steepest.analysis.gradients.result import Measured, Study
+from steepest.analysis.gradients.measuring import Reference
+from steepest.analysis.gradients.result import Study
+from steepest.analysis.gradients.subject import MEANINGS
 from steepest.core import storage
 from steepest.core.errors import SteepestError
 from steepest.reports.charts import Chart, Series
@@ -37,24 +38,23 @@ def claim(path: Path) -> None:
 
 
 def write(study: Study, path: Path) -> None:
-    rows = study.rows
     record = storage.stamp("study") | study.summary() | {"versions": versions()}
     with storage.writing(path):
         path.mkdir(parents=True, exist_ok=True)
         claim(path)
         (path / RECORD).touch(exist_ok=False)  # Of two studies that end together, one gets the folder.
     storage.write_atomically(path / RECORD, json.dumps(record, indent=2, allow_nan=False) + "\n")
-    storage.write_atomically(path / TABLE, Table([*rows[0]], [[*row.values()] for row in rows]).to_csv())
+    storage.write_atomically(path / TABLE, Table.of_rows(study.rows).to_csv())
     page(study).write(path / FILE_NAME)
 
 
 def page(study: Study) -> Page:
-    families = [(reference, wording.members(study, reference)) for reference in study.references]
-    charts = [_chart(wording.FAMILIES[reference.objective], family, study.batch) for reference, family in families]
-    sections = [Section("Direction against steps", charts=[chart for chart in charts if chart.series])]
-    for reference, _ in families:
-        text = [f"{wording.meaning(reference)} {wording.describe(reference)}", wording.legend(study)]
-        sections.append(Section(wording.FAMILIES[reference.objective], text, tables=[wording.table(study, reference)]))
+    charts = [chart for reference in study.references if (chart := _chart(reference, study.batch)).series]
+    sections = [Section("Direction against steps", charts=charts)] if charts else []
+    for each in study.references:
+        meaning = f"The {each.objective} is {MEANINGS[each.objective]}. {wording.describe(each)}"
+        text, table = [meaning, wording.legend(study.batch)], wording.table(each, study.batch)
+        sections.append(Section(wording.FAMILIES[each.objective], text, tables=[table]))
     pairs = [[a, b, wording.show_cosine(cosine)] for a, b, cosine in study.agreements()]
     if pairs:
         sections.append(Section("Do the objectives agree?", tables=[Table(["gradient of", "and of", "cosine"], pairs)]))
@@ -64,20 +64,18 @@ def page(study: Study) -> Page:
         Section("How to read this", _HOW_TO_READ),
         Section("Settings and versions", tables=tables, folded=True),
     ]
-    return Page(
-        wording.title(study), study.answer, [each for each in sections if each.text or each.charts or each.tables]
-    )
+    return Page(wording.title(study.settings), study.answer, sections)
 
 
-def _chart(title: str, family: list[Measured], batch: int) -> Chart:
+def _chart(reference: Reference, batch: int) -> Chart:
     steps, series = np.geomspace(batch / 100, batch * 1000, 60), []
-    for colour, each in enumerate(family):
+    for colour, each in enumerate(reference.judged):
         curve, cosine = each.quality.cosine_after(steps), each.quality.cosine
         if curve is not None and cosine:
-            line = Series(each.estimator.name, steps, curve, colour=colour)
-            series.append(line if each.estimator.unbiased else dataclasses.replace(line, style="dashed"))
+            name, unbiased = each.estimator.name, each.estimator.unbiased
+            series.append(Series(name, steps, curve, style="line" if unbiased else "dashed", colour=colour))
             series.append(Series("", [batch], [cosine.value], [cosine.low], [cosine.high], "points", colour))
     caption = "Points are measured; lines follow from each estimator's mean and variance. Dashed ones are biased."
     levels = [("45°", 0.5**0.5)]
-    labels = ("simulator steps", "cosine to the reference")
-    return Chart(title, *labels, series, log_x=True, levels=levels, y_range=(-0.2, 1.0), caption=caption)
+    labels = (wording.FAMILIES[reference.objective], "simulator steps", "cosine to the reference")
+    return Chart(*labels, series, log_x=True, levels=levels, y_range=(-0.2, 1.0), caption=caption)

@@ -1,87 +1,105 @@
 """Gathering every estimator's sample, and the reference that each is judged against."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from steepest.analysis.gradients import exact, statistics
-from steepest.analysis.gradients.parameters import Differences, Independent, Mirrored
-from steepest.analysis.gradients.plan import MAX_BATCHES, Plan
-from steepest.analysis.gradients.result import Measured, Reference
-from steepest.analysis.gradients.sampling import Sample, Sampler, gather
-from steepest.analysis.gradients.subject import NOISY, PLAIN, SMOOTHED, Subject
-from steepest.policy.actors.network import Network
+from steepest.analysis.gradients import exact, parameters
+from steepest.analysis.gradients.budget import MAX_BATCHES, Budget
+from steepest.analysis.gradients.quality import Quality, accuracy, quality
+from steepest.analysis.gradients.sampling import Estimator, Sample, Sampler, gather
+from steepest.analysis.gradients.subject import NOISY, SMOOTHED, Subject
+from steepest.core.statistics import Interval
+from steepest.core.trees import Array
+
+_MIN_BATCHES = 4
 
 
-class Family(NamedTuple):
-    """Samplers whose estimators share an objective."""
+class Measured(NamedTuple):
+    estimator: Estimator
+    quality: Quality
+    sample: Sample
+    flat: bool  # No group of its episodes held two different returns.
+
+    @property
+    def mean(self) -> Array:
+        return self.sample.mean
+
+    @property
+    def steps_needed(self) -> Interval | None:
+        """To come within 45° of the reference."""
+        least = 1.0 if self.estimator.divisible else self.sample.group_steps
+        return self.quality.steps and self.quality.steps.map(lambda steps: max(steps, least))
+
+
+class Reference(NamedTuple):
+    """An objective's gradient: "exact", exact ones "averaged" over perturbations, or "sampled" from episodes."""
 
     objective: str
-    samplers: list[Sampler]
-    reference: Sampler  # Its first estimator is unbiased.
-    length: float
+    kind: Literal["exact", "averaged", "sampled"]
+    sample: Sample
+    judged: list[Measured]  # The estimators that are measured against it.
+
+    @property
+    def gradient(self) -> Array:
+        return self.sample.mean
+
+    @property
+    def accuracy(self) -> Interval | None:
+        """Its cosine to the true gradient; None when it shows no direction at all."""
+        return accuracy(self.sample)
 
 
-class Findings(NamedTuple):
-    estimators: list[Measured]
-    references: list[Reference]
-    notes: list[str]
-
-
-def measure(subject: Subject, plan: Plan, seed: int, announce: Callable[[str], object]) -> Findings:
-    found = Findings([], [], [])
-    for number, family in enumerate(_families(subject, plan, seed, found.notes), 1):
-        announce(f"Measuring the gradient of the {family.objective}")
-        reference = exact.reference(subject, family.objective, seed) or _sampled(family, plan, seed, 10 * number)
-        if problem := _flaw(reference.sample, exact=reference.kind == "exact"):
-            found.notes.append(f"The {family.objective} is left out: {problem}.")
-            continue
-        found.references.append(reference)
-        for stream, sampler in enumerate(family.samplers, 10 * number + 1):
-            samples, flat = gather(sampler, plan.steps, plan.batches, family.length, seed, stream)
-            for estimator, sample in zip(sampler.estimators, samples, strict=True):
-                if problem := _flaw(sample):
-                    found.notes.append(f"Left out: {estimator.name}, because {problem}.")
-                else:
-                    quality = statistics.quality(sample, reference.sample, estimator.unbiased)
-                    found.estimators.append(Measured(estimator, quality, sample, flat))
-    return found
-
-
-def _families(subject: Subject, plan: Plan, seed: int, notes: list[str]) -> Iterator[Family]:
-    if isinstance(subject.actor, Network):
+def measure(
+    subject: Subject, budget: Budget, gamma: float, seed: int, announce: Callable[[str], object]
+) -> tuple[list[Reference], list[str]]:
+    """The references, each with its estimators, and notes on what is left out. `gamma` is training's discount."""
+    references, notes, episodes = [], [], budget.episodes
+    # In each family, the first sampler has one unbiased estimator, and serves where no reference is exact.
+    families: list[list[Sampler]] = []
+    if subject.actor.has_distribution:
         from steepest.analysis.gradients import actions  # Only these need JAX.
 
-        weightings = actions.every_weighting(subject)
-        gammas = sorted({weighting.gamma for weighting in weightings})
-        critics = actions.fit_critics(subject, gammas, plan.critic_steps, plan.noisy_length, seed)
-        every, best = (
-            actions.NoisyActions(subject, plan.episodes, chosen, critics)
-            for chosen in (weightings, [actions.REFERENCE])
-        )
-        yield Family(NOISY, [every], best, plan.noisy_length)
+        families.append(actions.family(subject, budget, gamma, seed))
     else:
         notes.append("A Controller has no action distribution, so only its parameters are perturbed.")
-    samplers: list[Sampler] = [Independent(subject, plan.episodes), Mirrored(subject, plan.episodes)]
-    yield Family(SMOOTHED, samplers, Mirrored(subject, plan.episodes, reference=True), plan.perturbed_length)
-    if plan.steps >= plan.differences_need:
-        yield Family(PLAIN, [Differences(subject)], Differences(subject), plan.perturbed_length)
-    else:
+    raw = parameters.mirrored(subject, episodes, raw_only=True)
+    families.append([raw, parameters.independent(subject, episodes), parameters.mirrored(subject, episodes)])
+    if budget.steps >= budget.differences_need:
+        families.append([parameters.differences(subject)] * 2)
+    for number, (best, *samplers) in enumerate(families, 1):
+        objective = best.estimators[0].reference
+        length = budget.noisy_length if objective == NOISY else budget.perturbed_length
+        announce(f"Measuring the gradient of the {objective}")
+        if truth := exact.reference(subject, objective, seed):
+            reference = Reference(objective, "averaged" if objective == SMOOTHED else "exact", truth, [])
+        else:
+            (truth,), _ = gather(best, budget.reference_steps, MAX_BATCHES, length, seed, 10 * number)
+            reference = Reference(objective, "sampled", truth, [])
+        if problem := _flaw(truth, exact=reference.kind == "exact"):
+            notes.append(f"The {objective} is left out: {problem}.")
+            continue
+        references.append(reference)
+        for stream, sampler in enumerate(samplers, 10 * number + 1):
+            samples, flat = gather(sampler, budget.steps, budget.batches, length, seed, stream)
+            for estimator, sample in zip(sampler.estimators, samples, strict=True):
+                if problem := _flaw(sample):
+                    notes.append(f"Left out: {estimator.name}, because {problem}.")
+                else:
+                    found = quality(sample, truth, estimator.unbiased)
+                    reference.judged.append(Measured(estimator, found, sample, flat))
+    if budget.steps < budget.differences_need:
         notes.append(
             f"Finite differences are left out: one estimate takes {2 * subject.size:,} episodes, so measuring "
-            f"them takes {plan.differences_need:,} steps."
+            f"them takes {budget.differences_need:,} steps."
         )
-
-
-def _sampled(family: Family, plan: Plan, seed: int, stream: int) -> Reference:
-    samples, _ = gather(family.reference, plan.reference_steps, MAX_BATCHES, family.length, seed, stream)
-    return Reference(family.objective, "sampled", samples[0])
+    return references, notes
 
 
 def _flaw(sample: Sample, exact: bool = False) -> str | None:
     if not (np.isfinite(sample.squares).all() and sample.squares.max() < 1e150):
         return "its gradient overflows"
-    if len(sample.sums) < statistics.MIN_BATCHES and not exact:
+    if len(sample.sums) < _MIN_BATCHES and not exact:
         return "its episodes ran too long for this many steps"
     return None

@@ -1,7 +1,6 @@
-"""Estimators that perturb the parameters. As in training, a group's episodes share one scenario."""
+"""Estimators that perturb the parameters, lent by the searches. As in training, a group shares one scenario."""
 
-import abc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,92 +10,73 @@ from steepest.analysis.gradients.subject import PLAIN, SMOOTHED, Subject
 from steepest.core import seeds
 from steepest.core.trees import Array
 from steepest.estimators.score import is_flat
-from steepest.methods import search as searches
+from steepest.methods import search
 from steepest.methods.search.settings import ARS, ES, FD, SearchMethod
 
 _RANKED = "smoothed rank of the return"
 
 
-class Perturbations(Sampler):
-    def __init__(self, subject: Subject, proposer: SearchMethod) -> None:
-        self._subject = subject
-        self._proposer = self._search(proposer)
-        self.episodes, self.numbers = self._proposer.population, subject.size
+def independent(subject: Subject, episodes: int) -> Sampler:
+    """Each baseline, and ranks. The baseline f(μ) pays for its episode, the last, with one perturbation fewer."""
+    perturbed, with_centre = np.arange(episodes), np.arange(1, episodes + 1)
+    variants = {
+        Estimator("ES, no baseline", SMOOTHED): (_es(subject, episodes), perturbed),
+        Estimator("ES, baseline f(μ)", SMOOTHED): (_es(subject, episodes - 1, "centre"), with_centre),
+        Estimator("ES, others' mean", SMOOTHED): (_es(subject, episodes, "others"), perturbed),
+        Estimator("ES, ranks", SMOOTHED, _RANKED, scaled=False): (_es(subject, episodes, ranks=True), perturbed),
+    }
 
-    @abc.abstractmethod
-    def _estimate(self, z: Array, returns: Array, lengths: Array) -> Group: ...
+    def estimate(z: Array, returns: Array, lengths: Array) -> Group:
+        gradients = np.stack([es.gradient(z[used], returns[used])[0] for es, used in variants.values()])
+        steps = np.array([lengths[used].sum() for _, used in variants.values()])
+        return Group(gradients / subject.sigma, steps, returns)
 
-    def draw(self, rng: np.random.Generator, groups: int) -> Iterator[Group]:
-        z = np.stack([self._proposer.propose(rng) for _ in range(groups)])
-        played = self._subject.play_perturbed(np.concatenate(z), np.repeat(seeds.draw(rng, groups), self.episodes))
-        return map(self._estimate, z, played.returns.reshape(groups, -1), played.lengths.reshape(groups, -1))
-
-    def _search(self, settings: SearchMethod) -> Any:
-        """One that stays at its origin, lending its proposals and its estimator."""
-        return searches.create(settings, np.zeros(self._subject.size), 1.0, -np.inf, np.inf, 0)
-
-
-class Independent(Perturbations):
-    """Each baseline, and ranks. The baseline f(μ) pays for its episode with one perturbation fewer."""
-
-    estimators = (
-        Estimator("ES, no baseline", SMOOTHED, SMOOTHED),
-        Estimator("ES, baseline f(μ)", SMOOTHED, SMOOTHED),
-        Estimator("ES, others' mean", SMOOTHED, SMOOTHED),
-        Estimator("ES, ranks", SMOOTHED, _RANKED, scaled=False),
-    )
-
-    def __init__(self, subject: Subject, episodes: int) -> None:
-        super().__init__(subject, plain_es(episodes, baseline="centre"))
-        perturbed, with_centre = np.arange(episodes), np.arange(1, episodes + 1)
-        self._variants = [
-            (self._search(plain_es(episodes)), perturbed),
-            (self._search(plain_es(episodes - 1, baseline="centre")), with_centre),
-            (self._search(plain_es(episodes, baseline="others")), perturbed),
-            (self._search(plain_es(episodes, ranks=True)), perturbed),
-        ]
-
-    def _estimate(self, z: Array, returns: Array, lengths: Array) -> Group:
-        gradients = np.stack([search.gradient(z[used], returns[used])[0] for search, used in self._variants])
-        steps = np.array([lengths[used].sum() for _, used in self._variants])
-        return Group(gradients / self._subject.sigma, steps, returns)
+    return _sampler(subject, _es(subject, episodes, "centre"), list(variants), estimate)
 
 
-class Mirrored(Perturbations):
+def mirrored(subject: Subject, episodes: int, raw_only: bool = False) -> Sampler:
     """Antithetic pairs: raw, ranked, and as augmented random search uses them."""
-
-    estimators = (
-        Estimator("ES, antithetic", SMOOTHED, SMOOTHED),
+    raw, ranked = (_es(subject, episodes, antithetic=True, ranks=ranks) for ranks in (False, True))
+    ars = _at_origin(subject, ARS(directions=episodes // 2, top=episodes // 4))
+    estimators = [
+        Estimator("ES, antithetic", SMOOTHED),
         Estimator("ES, antithetic ranks", SMOOTHED, _RANKED, scaled=False),
         Estimator("ARS, best half", SMOOTHED, "no objective: it keeps the best pairs", scaled=False),
-    )
+    ]
 
-    def __init__(self, subject: Subject, episodes: int, reference: bool = False) -> None:
-        super().__init__(subject, plain_es(episodes, antithetic=True))
-        self._ranked = self._search(plain_es(episodes, antithetic=True, ranks=True))
-        self._ars = self._search(ARS(directions=episodes // 2, top=episodes // 4))
-        self._reference = reference
+    def estimate(z: Array, returns: Array, lengths: Array) -> Group:
+        gradients = [raw.gradient(z, returns)[0]]
+        gradients += [] if raw_only else [ranked.gradient(z, returns)[0], ars.learn(z, returns).mean]
+        scale = 0.0 if is_flat(np, returns) else 1 / subject.sigma
+        return Group(scale * np.stack(gradients), lengths.sum(), returns)
 
-    def _estimate(self, z: Array, returns: Array, lengths: Array) -> Group:
-        gradients = [self._proposer.gradient(z, returns)[0]]
-        if not self._reference:
-            gradients += [self._ranked.gradient(z, returns)[0], self._ars.learn(z, returns).mean]
-        scale = 0.0 if is_flat(np, returns) else 1 / self._subject.sigma
-        return Group(scale * np.stack(gradients), np.full(len(gradients), lengths.sum()), returns)
+    return _sampler(subject, raw, estimators[:1] if raw_only else estimators, estimate)
 
 
-class Differences(Perturbations):
+def differences(subject: Subject) -> Sampler:
     """Central differences along every coordinate."""
 
-    estimators = (Estimator("finite differences", PLAIN, PLAIN, divisible=False),)
-
-    def __init__(self, subject: Subject) -> None:
-        super().__init__(subject, FD(delta=0.1, step_size=1.0))
-
-    def _estimate(self, z: Array, returns: Array, lengths: Array) -> Group:
+    def estimate(z: Array, returns: Array, lengths: Array) -> Group:
         above, below = returns.reshape(2, 1, -1)
-        return Group((above - below) / (2 * self._subject.sigma * z.max()), lengths.sum(keepdims=True), returns)
+        return Group((above - below) / (2 * subject.sigma * z.max()), lengths.sum(), returns)
+
+    proposer = _at_origin(subject, FD(delta=0.1, step_size=1.0))
+    return _sampler(subject, proposer, [Estimator("finite differences", PLAIN, divisible=False)], estimate)
 
 
-def plain_es(population: int, baseline: str = "none", antithetic: bool = False, ranks: bool = False) -> ES:
-    return ES(population=population, baseline=baseline, antithetic=antithetic, ranks=ranks, standardise=False)
+def _sampler(subject: Subject, proposer: Any, estimators: list[Estimator], estimate: Callable[..., Group]) -> Sampler:
+    def draw(rng: np.random.Generator, groups: int) -> Iterator[Group]:
+        z = np.stack([proposer.propose(rng) for _ in range(groups)])
+        played = subject.play_perturbed(np.concatenate(z), np.repeat(seeds.draw(rng, groups), proposer.population))
+        return map(estimate, z, played.returns.reshape(groups, -1), played.lengths.reshape(groups, -1))
+
+    return Sampler(estimators, proposer.population, subject.size, draw)
+
+
+def _es(subject: Subject, count: int, baseline: str = "none", antithetic: bool = False, ranks: bool = False) -> Any:
+    settings = ES(population=count, baseline=baseline, antithetic=antithetic, ranks=ranks, standardise=False)
+    return _at_origin(subject, settings)
+
+
+def _at_origin(subject: Subject, settings: SearchMethod) -> Any:
+    return search.create(settings, np.zeros(subject.size), 1.0, -np.inf, np.inf, 0)

@@ -1,67 +1,18 @@
 """What a study found."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-from steepest.analysis.gradients import statistics
-from steepest.analysis.gradients.sampling import Estimator, Sample
-from steepest.analysis.gradients.statistics import Quality
+from steepest.analysis.gradients import wording
+from steepest.analysis.gradients.measuring import Measured, Reference
+from steepest.analysis.gradients.quality import agreement
 from steepest.core import storage
 from steepest.core.statistics import Interval
-from steepest.core.trees import Array
-
-
-class Reference(NamedTuple):
-    """An objective's gradient: "exact", exact ones "averaged" over perturbations, or "sampled" from episodes."""
-
-    objective: str
-    kind: Literal["exact", "averaged", "sampled"]
-    sample: Sample
-
-    @property
-    def gradient(self) -> Array:
-        return self.sample.mean
-
-    @property
-    def accuracy(self) -> Interval | None:
-        """Its cosine to the true gradient; None when it shows no direction at all."""
-        return statistics.accuracy(self.sample)
-
-
-class Measured(NamedTuple):
-    estimator: Estimator
-    quality: Quality
-    sample: Sample
-    flat: bool  # No group of its episodes held two different returns.
-
-    @property
-    def mean(self) -> Array:
-        return self.sample.mean
-
-    @property
-    def steps_needed(self) -> Interval | None:
-        """To come within 45° of the reference."""
-        least = 1.0 if self.estimator.divisible else self.sample.group_steps
-        return self.quality.steps and self.quality.steps.map(lambda steps: max(steps, least))
-
-    def row(self, batch: int) -> dict[str, Any]:
-        estimator, quality = self.estimator, self.quality
-        return {
-            "name": estimator.name,
-            "objective": estimator.objective,
-            "reference": estimator.reference,
-            "unbiased": estimator.unbiased,
-            "steps": int(self.sample.steps.sum()),
-            "batches": len(self.sample.steps),
-            **_ends("variance", quality.noise.map(lambda noise: noise / batch) if estimator.scaled else None),
-            **_ends("cosine", quality.cosine),
-            **_ends("limit_cosine", quality.limit),
-            **_ends("steps_needed", self.steps_needed),
-        }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +27,6 @@ class Study:
     settings: Mapping[str, Any]
     batch: int
     total_steps: int
-    estimators: Sequence[Measured]
     references: Sequence[Reference]
     notes: Sequence[str]
     out: Path | None = None
@@ -85,25 +35,29 @@ class Study:
         return {measured.estimator.name: measured for measured in self.estimators}[name]
 
     def __str__(self) -> str:
-        from steepest.analysis.gradients import wording
-
-        return "\n\n".join([wording.terminal_table(self), "\n".join(self.answer)])
+        parts = [f"{wording.title(self.settings)}\n{wording.legend(self.batch)}"]
+        for each in self.references:
+            table = wording.table(each, self.batch).to_text()
+            parts.append(f"{wording.FAMILIES[each.objective]}. {wording.describe(each)}\n{table}")
+        return "\n\n".join([*parts, "\n".join(self.answer)])
 
     @property
-    def answer(self) -> list[str]:
-        from steepest.analysis.gradients import wording
+    def estimators(self) -> list[Measured]:
+        return [measured for reference in self.references for measured in reference.judged]
 
-        return [*wording.answer(self), *self.notes]
+    @functools.cached_property
+    def answer(self) -> list[str]:
+        return [*wording.answer(self.references, self.agreements(), self.batch), *self.notes]
 
     @property
     def rows(self) -> list[dict[str, Any]]:
         """Plain data for each estimator, with None for what the data cannot tell."""
-        return [measured.row(self.batch) for measured in self.estimators]
+        return [self._row(measured) for measured in self.estimators]
 
     def agreements(self) -> list[tuple[str, str, Interval | None]]:
         """The cosine between the true gradients of each two objectives."""
         pairs = itertools.combinations(self.references, 2)
-        return [(a.objective, b.objective, statistics.agreement(a.sample, b.sample)) for a, b in pairs]
+        return [(a.objective, b.objective, agreement(a.sample, b.sample)) for a, b in pairs]
 
     def summary(self) -> dict[str, Any]:
         references = [
@@ -120,6 +74,18 @@ class Study:
             "references": references,
             "agreements": [{"objectives": [a, b]} | _ends("cosine", cosine) for a, b, cosine in self.agreements()],
             "out": self.out and str(self.out),
+        }
+
+    def _row(self, measured: Measured) -> dict[str, Any]:
+        estimator, quality, sample, _ = measured
+        return {
+            **{name: getattr(estimator, name) for name in ("name", "objective", "reference", "unbiased")},
+            "steps": int(sample.steps.sum()),
+            "batches": len(sample.steps),
+            **_ends("variance", quality.noise.map(lambda noise: noise / self.batch) if estimator.scaled else None),
+            **_ends("cosine", quality.cosine),
+            **_ends("limit_cosine", quality.limit),
+            **_ends("steps_needed", measured.steps_needed),
         }
 
 

@@ -5,13 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from steepest.analysis.gradients.sampling import Meter
 from steepest.core import seeds
 from steepest.core.batch import Episodes
 from steepest.core.trees import Array
 from steepest.policy import distributions
-from steepest.policy.actors.controller import ControllerActor
-from steepest.policy.actors.network import Network, Weights
+from steepest.policy.actors.base import Actor, Weights
 from steepest.rollouts import Rollouts
 
 NOISY = "noisy-action return"
@@ -25,25 +23,37 @@ MEANINGS = {
 }
 
 
+@dataclasses.dataclass
+class Totals:
+    """Of everything that a study simulates."""
+
+    steps: int = 0
+    episodes: int = 0
+    failures: int = 0
+    fault: str | None = None  # The first.
+
+    def notes(self) -> list[str]:
+        note = (
+            f"{self.failures:,} of {self.episodes:,} episodes failed. These are gradients of the raw return, "
+            "without the penalty that training gives a failure."
+        )
+        return [note + (f" The first fault: {self.fault}." if self.fault else "")] if self.failures else []
+
+
 @dataclasses.dataclass(frozen=True)
 class Subject:
     """Gradients are with respect to `weights.params`; a Controller's are in units of its `scale`."""
 
     rollouts: Rollouts
-    actor: Network | ControllerActor
+    actor: Actor
     weights: Weights  # Its spread is the noise on actions.
     sigma: float  # The noise on parameters.
     limit: int  # Of an episode's steps.
-    meter: Meter = dataclasses.field(default_factory=Meter)
+    totals: Totals = dataclasses.field(default_factory=Totals)
 
     @property
     def size(self) -> int:
         return len(self.weights.params)
-
-    @property
-    def recorded_numbers(self) -> int:
-        """That a recorded episode may hold."""
-        return self.rollouts.task.horizon * (len(self.weights.gain) + self.actor.actions.outputs)
 
     def play_noisy(self, rng: np.random.Generator, count: int, **options: Any) -> Episodes:
         noise = distributions.unit_noise(rng, self.actor.actions, self.limit, count)
@@ -51,12 +61,19 @@ class Subject:
 
     def play_perturbed(self, z: Array, scenarios: Array) -> Episodes:
         """An episode for each row of `z`, which is in units of sigma."""
-        params = self.weights.params + self.sigma * z
-        if isinstance(self.actor, ControllerActor):
-            controller = self.actor.controller
-            params = np.clip(self.weights.params + self.sigma * controller.scale * z, controller.low, controller.high)
+        scale, low, high = self.actor.search_box
+        params = np.clip(self.weights.params + self.sigma * scale * z, low, high)
         return self._play(self.weights._replace(params=params.astype(self.weights.params.dtype)), scenarios)
 
     def _play(self, weights: Weights, scenarios: Array, **options: Any) -> Episodes:
         played = self.rollouts.play(self.actor, weights, scenarios, seeds.Purpose.STUDY, limit=self.limit, **options)
-        return self.meter.count(played)
+        self.totals.steps += played.steps
+        self.totals.episodes += len(played.lengths)
+        self.totals.failures += int(played.failed.sum())
+        self.totals.fault = self.totals.fault or next(iter(played.faults), None)
+        return played
+
+
+def recorded_numbers(actor: Actor, horizon: int) -> int:
+    """That a recorded episode may hold."""
+    return horizon * (actor.input_size + actor.actions.outputs)

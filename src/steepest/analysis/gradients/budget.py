@@ -10,7 +10,6 @@ from steepest.analysis.gradients.subject import Subject
 from steepest.core import seeds
 from steepest.core.errors import SteepestError
 from steepest.policy import normaliser
-from steepest.policy.actors.network import Network
 
 MAX_BATCHES = 32
 _FEWEST_BATCHES, _AMPLE_BATCHES = 8, 16
@@ -20,7 +19,7 @@ _TRIAL_EPISODES = 16
 _TRIAL_LIMIT = 20_000  # Steps of a trial episode, unless the user's budget allows more.
 
 
-class Plan(NamedTuple):
+class Budget(NamedTuple):
     steps: int  # For each estimator.
     batches: int
     episodes: int  # In a group.
@@ -28,15 +27,14 @@ class Plan(NamedTuple):
     perturbed_length: float
     differences_need: int  # The steps at which finite differences can be measured.
     reference_steps: int
-    critic_steps: int
 
 
-def prepare(subject: Subject, steps: int | None, adapts: bool, seed: int) -> tuple[Subject, Plan]:
+def prepare(subject: Subject, steps: int | None, adapts: bool, seed: int) -> tuple[Subject, Budget]:
     """A fresh policy's normaliser is first fitted to the trial episodes, as training's first batch would."""
     rng, task = seeds.generator(seed, seeds.Purpose.STUDY, 0, 0), subject.rollouts.task
     trial = dataclasses.replace(subject, limit=min(task.horizon, max(_TRIAL_LIMIT, (steps or 0) // 64)))
     played = []
-    if isinstance(subject.actor, Network):
+    if subject.actor.has_distribution:
         played.append(trial.play_noisy(rng, _TRIAL_EPISODES, measure=adapts))
         if played[0].inputs:
             moments = normaliser.pool(np, played[0].inputs)
@@ -53,7 +51,7 @@ def prepare(subject: Subject, steps: int | None, adapts: bool, seed: int) -> tup
     return subject, divide(steps, lengths[0], lengths[-1], subject.size, task.cheap and subject.size <= _SMALL_POLICY)
 
 
-def divide(steps: int | None, noisy_length: float, perturbed_length: float, size: int, cheap: bool) -> Plan:
+def divide(steps: int | None, noisy_length: float, perturbed_length: float, size: int, cheap: bool) -> Budget:
     length = max(noisy_length, perturbed_length)
     least = math.ceil(_FEWEST_BATCHES * _SMALL_GROUP * length)
     if steps is None:
@@ -66,5 +64,4 @@ def divide(steps: int | None, noisy_length: float, perturbed_length: float, size
     group, differences = episodes * length, 2 * size * perturbed_length
     need = math.ceil(_AMPLE_BATCHES * differences) if differences > group else least
     batches = min(MAX_BATCHES, int(steps // max(group, differences if steps >= need else 0)))
-    reference_steps = steps * (4 if cheap else 2)
-    return Plan(steps, batches, episodes, noisy_length, perturbed_length, need, reference_steps, steps // 2)
+    return Budget(steps, batches, episodes, noisy_length, perturbed_length, need, steps * (4 if cheap else 2))
