@@ -9,7 +9,7 @@ from scipy import stats
 
 from steepest.analysis.comparison import report, scoring, statistics
 from steepest.analysis.comparison.jobs import Key, Outcome, Scores
-from steepest.analysis.comparison.result import Comparison
+from steepest.analysis.comparison.report import Comparison
 from steepest.analysis.comparison.terms import Arena, Terms
 
 SHAPES = {

@@ -1,5 +1,6 @@
 """`steepest compare`."""
 
+import functools
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -62,7 +63,7 @@ def compare(
                 margin=margin,
                 workers=workers,
                 cluster=cluster,
-                callback=_Progress(),
+                callback=functools.partial(_progress, set()),
             )
     except KeyboardInterrupt:
         print(f"Interrupted. To go on, run the same command with --out {out}", file=sys.stderr)
@@ -84,15 +85,10 @@ def _reference(text: str) -> tuple[str, Any]:
     return label, options.named(value) if ".py:" in value else parse_value(value)
 
 
-class _Progress:
+def _progress(seen: set[str], key: "Key", outcome: "Outcome", done: int, total: int) -> None:
     """A line on stderr for each run, and each different failure's traceback once."""
-
-    def __init__(self) -> None:
-        self._errors: set[str] = set()
-
-    def __call__(self, key: "Key", outcome: "Outcome", done: int, total: int) -> None:
-        result = f"return {outcome.delivered.mean:.5g}" if outcome.delivered else f"failed: {outcome.error}"
-        print(f"[{done}/{total}] {key.task}, {key.entry}, seed {key.seed}: {result}", file=sys.stderr)
-        if outcome.error and outcome.error not in self._errors:
-            self._errors.add(outcome.error)
-            print(outcome.trace, end="", file=sys.stderr)
+    result = f"return {outcome.delivered.mean:.5g}" if outcome.delivered else f"failed: {outcome.error}"
+    print(f"[{done}/{total}] {key.task}, {key.entry}, seed {key.seed}: {result}", file=sys.stderr)
+    if outcome.error and outcome.error not in seen:
+        seen.add(outcome.error)
+        print(outcome.trace, end="", file=sys.stderr)

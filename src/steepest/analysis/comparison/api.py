@@ -11,7 +11,7 @@ from steepest.analysis.comparison import jobs, report
 from steepest.analysis.comparison.entries import Entry, default_entries, entries_for, labelled, stored_entry
 from steepest.analysis.comparison.folder import TERMS, ComparisonFolder
 from steepest.analysis.comparison.jobs import Job, Key, Outcome, Scores
-from steepest.analysis.comparison.result import Comparison
+from steepest.analysis.comparison.report import Comparison
 from steepest.analysis.comparison.terms import (
     MAX_EPISODES,
     MAX_SEEDS,

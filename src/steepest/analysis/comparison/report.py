@@ -1,13 +1,13 @@
 """A comparison for people: on the terminal, as a page, and as CSV."""
 
+import itertools
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
 from steepest.analysis.comparison import folder as names
 from steepest.analysis.comparison.folder import ComparisonFolder
-from steepest.analysis.comparison.result import Comparison, Row
+from steepest.analysis.comparison.result import Results, Row
 from steepest.analysis.comparison.scoring import DEFAULT_TARGET_SCORE
 from steepest.core import storage
 from steepest.core.statistics import LEVEL, iqm
@@ -17,6 +17,7 @@ from steepest.reports.page import FILE_NAME, Page, Section
 from steepest.reports.tables import Table, printable, show
 
 _GRID = 80
+_RETURN = "return: IQM [95%]"
 _NORMALISATION = (
     "A score of 1 is the best entry's IQM on that task. A score of 0 is an untrained policy's return, or the best "
     "return less its own size if that is higher. Worse runs, and failed ones, score 0."
@@ -36,23 +37,35 @@ _METHOD = (
 )
 
 
-def to_text(comparison: Comparison) -> str:
-    tables = [_standings(comparison, task, brief=True) for task in comparison.boards]
-    tables += [_pooled(comparison)] if len(tables) > 1 else []
-    tables += [table for table in [_failures(comparison)] if table.rows]
-    return "\n\n".join([*(table.to_text() for table in tables), "\n".join(map(printable, comparison.findings))])
+class Comparison(Results):
+    """What `compare` hands back. Printing it gives the tables and the verdict."""
+
+    def __repr__(self) -> str:
+        tables = [_standings(self, task, brief=True) for task in self.boards]
+        tables += [_pooled(self)] if len(tables) > 1 else []
+        tables += [table for table in [_failures(self)] if table.rows]
+        return "\n\n".join([*(table.to_text() for table in tables), "\n".join(map(printable, self.findings))])
 
 
-def write(comparison: Comparison, folder: ComparisonFolder) -> None:
+def write(comparison: Results, folder: ComparisonFolder) -> None:
     folder.write(names.RESULTS, comparison.summary())
-    curves = Table(["task", "entry", "policy", "seed", "steps", "seconds", "return"], [*_curve_rows(comparison)])
-    tables = {names.SUMMARY: _plain(comparison.standings), names.RUNS: _plain(comparison.runs), names.CURVES: curves}
-    for name, table in tables.items():
+    entries = list(comparison.terms.entries)
+    curves = [
+        [task, entry, run.policy, seed, int(steps), seconds, value]
+        for (task, entry, seed), run in comparison.outcomes.items()
+        for steps, seconds, value in comparison.boards[task].curves[entries.index(entry)][seed].tolist()
+    ]
+    # Misses and failures are empty cells, since a spreadsheet would read -inf as a formula.
+    for name, table in {
+        names.SUMMARY: Table.of_rows(storage.finite_or_null(comparison.standings)),
+        names.RUNS: Table.of_rows(storage.finite_or_null(comparison.runs)),
+        names.CURVES: Table(["task", "entry", "policy", "seed", "steps", "seconds", "return"], curves),
+    }.items():
         storage.write_atomically(folder.path / name, table.to_csv().encode(errors="replace"))
     page(comparison).write(folder.path / FILE_NAME)
 
 
-def page(comparison: Comparison) -> Page:
+def page(comparison: Results) -> Page:
     terms, failures = comparison.terms, _failures(comparison)
     sections = [Section("All tasks", tables=[_pooled(comparison)])] if len(terms.tasks) > 1 else []
     for task in terms.tasks:
@@ -71,14 +84,14 @@ def page(comparison: Comparison) -> Page:
     return Page(f"Comparison on {', '.join(terms.tasks)}", comparison.findings, sections)
 
 
-def _standings(comparison: Comparison, task: str, brief: bool) -> Table:
+def _standings(comparison: Results, task: str, brief: bool) -> Table:
     terms, board = comparison.terms, comparison.boards[task]
     rows = []
     for row in (row for row in comparison.standings if row["task"] == task):
         cells = {
             "entry": row["entry"],
             "policy": row["policy"],
-            "return: IQM [95%]": _interval(row, "return"),
+            _RETURN: _interval(row, "return"),
             "last policy": _or(row["last_return"], "failed") if brief else _interval(row, "last_return"),
             "reached": f"{row['reached_target']}/{terms.seeds}",
             "in steps": _or(row["steps_to_target"], "missed"),
@@ -88,25 +101,24 @@ def _standings(comparison: Comparison, task: str, brief: bool) -> Table:
             cells["episodes failed"] = "–" if row["failure_rate"] is None else f"{row['failure_rate']:.1%}"
         if not brief:
             cells |= {"whole run, s": _or(row["seconds"], "–", 3), "start-up, s": _or(row["startup_seconds"], "–", 2)}
-        rows.append(list(cells.values()))
+        rows.append(cells)
     for label, value in comparison.references[task].items():
-        rows.append([label, "reference", show(value), *[""] * (len(cells) - 3)])
+        rows.append({"entry": label, "policy": "reference", _RETURN: value})
     arena, chosen = terms.tasks[task], "" if terms.target is not None else f" (a score of {DEFAULT_TARGET_SCORE})"
     caption = (
         f"{task}: {terms.seeds} seed{'s' * (terms.seeds > 1)} of {arena.steps:,} steps, "
         f"scored on {arena.episodes:,} episodes. "
         f"Target {show(board.target)}{chosen}, margin {show(comparison.margin * board.unit)}."
     )
-    return Table(list(cells), rows, caption)
+    return Table.of_rows(rows, caption)
 
 
-def _pooled(comparison: Comparison) -> Table:
+def _pooled(comparison: Results) -> Table:
     rows = [[row["entry"], row["policy"], _interval(row, "score")] for row in comparison.pooled]
     return Table(["entry", "policy", "score: IQM [95%]"], rows, f"All tasks. {_NORMALISATION}")
 
 
-def _pairs(comparison: Comparison) -> Table:
-    order = [row["entry"] for row in comparison.pooled]
+def _pairs(comparison: Results) -> Table:
     pairs = {(row["entry"], row["other"]): row for row in comparison.pairs}
     rows = [
         [
@@ -114,7 +126,7 @@ def _pairs(comparison: Comparison) -> Table:
             f"{pairs[pair]['probability_of_improvement']:.0%}",
             *(f"{pairs[pair][f'p_{measure}']:.3f}" for measure in comparison.contests),
         ]
-        for pair in ((first, second) for index, first in enumerate(order) for second in order[index + 1 :])
+        for pair in itertools.combinations([row["entry"] for row in comparison.pooled], 2)
     ]
     caption = (
         "The probability that a run of the first returns more than a run of the second, and the corrected p-values "
@@ -123,7 +135,7 @@ def _pairs(comparison: Comparison) -> Table:
     return Table(["first", "second", "first is better", "p: return", "p: samples", "p: time"], rows, caption)
 
 
-def _failures(comparison: Comparison) -> Table:
+def _failures(comparison: Results) -> Table:
     seeds: dict[tuple[str, str, str], list[str]] = {}
     for key, outcome in comparison.outcomes.items():
         if outcome.error:
@@ -132,7 +144,7 @@ def _failures(comparison: Comparison) -> Table:
     return Table(["task", "entry", "seeds", "error"], rows, "Failed runs are tried again if the comparison is.")
 
 
-def _seeds(comparison: Comparison, task: str) -> Table:
+def _seeds(comparison: Results, task: str) -> Table:
     rows = [
         [
             *(row[name] for name in ("entry", "policy", "seed")),
@@ -147,12 +159,11 @@ def _seeds(comparison: Comparison, task: str) -> Table:
     return Table(columns, rows, task)
 
 
-def _settings(comparison: Comparison) -> list[Table]:
+def _settings(comparison: Results) -> list[Table]:
     terms = comparison.terms
     entries = [
-        [label, comparison.policy_of(label), entry["method"], ", ".join(map("{0[0]}={0[1]}".format, settings))]
-        for label, entry in terms.entries.items()
-        for settings in [entry["settings"].items()]
+        [label, comparison.policy_of(label), it["method"], ", ".join(f"{k}={v}" for k, v in it["settings"].items())]
+        for label, it in terms.entries.items()
     ]
     tasks = [[label, a.identity["args"] or None, a.validate_every, a.untrained] for label, a in terms.tasks.items()]
     versions = sorted({pair for run in comparison.outcomes.values() for pair in run.versions.items()})
@@ -163,14 +174,13 @@ def _settings(comparison: Comparison) -> list[Table]:
     ]
 
 
-def _curves(comparison: Comparison, task: str, axis: str) -> Chart:
+def _curves(comparison: Results, task: str, axis: str) -> Chart:
     board, column, series = comparison.boards[task], ("steps", "seconds").index(axis), []
-    for index, (entry, curves) in enumerate(zip(comparison.terms.entries, board.curves, strict=True)):
-        runs = [run for key, run in comparison.outcomes.items() if key[:2] == (task, entry) and not run.error]
-        if runs:
+    for index, entry in enumerate(comparison.terms.entries):
+        if runs := comparison.finished(task, entry):
             first, last = min(run.curve[0][column] for run in runs), max(getattr(run, axis) for run in runs)
             grid = np.linspace(first, last, _GRID) if axis == "steps" else np.geomspace(first, last, _GRID)
-            values = np.stack([_held(curve, column, grid) for curve in curves], axis=1)
+            values = np.stack([_held(curve, column, grid) for curve in board.curves[index]], axis=1)
             low, high = np.quantile(values, [0.25, 0.75], axis=1, method="inverted_cdf")
             label = _with_policy(comparison, entry, task)
             series.append(Series(label, grid, iqm(values), low, high, colour=index))
@@ -185,20 +195,7 @@ def _held(curve: Array, column: int, grid: Array) -> Array:
     return np.asarray(np.append(-np.inf, curve[:, 2])[np.searchsorted(curve[:, column], grid, side="right")])
 
 
-def _curve_rows(comparison: Comparison) -> Iterator[list[object]]:
-    entries = list(comparison.terms.entries)
-    for (task, entry, seed), run in comparison.outcomes.items():
-        for steps, seconds, value in comparison.boards[task].curves[entries.index(entry)][seed].tolist():
-            yield [task, entry, run.policy, seed, int(steps), seconds, value]
-
-
-def _plain(rows: list[Row]) -> Table:
-    """Misses and failures are empty cells, since a spreadsheet would read -inf as a formula."""
-    cells = [[None if value in (math.inf, -math.inf) else value for value in row.values()] for row in rows]
-    return Table(list(rows[0]), cells)
-
-
-def _with_policy(comparison: Comparison, entry: str, task: str | None = None) -> str:
+def _with_policy(comparison: Results, entry: str, task: str | None = None) -> str:
     return f"{entry} ({comparison.policy_of(entry, task)})"
 
 

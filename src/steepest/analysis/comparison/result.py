@@ -1,4 +1,4 @@
-"""What a comparison hands back."""
+"""A comparison's results: its verdict, and rows of plain data."""
 
 import dataclasses
 import functools
@@ -21,10 +21,12 @@ from steepest.reports.tables import listed
 
 Row: TypeAlias = dict[str, Any]
 
+METHODS = ("uniform", "ars", "fd", "es", "ga", "cma", "nominal", "reinforce", "npg", "trpo", "ppo")
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Comparison:
-    """Printing it gives the tables and the verdict. A failed run's return is -inf; a miss takes inf steps.
+class Results:
+    """A failed run's return is -inf; a miss takes inf steps.
 
     Attributes:
         references: For each task, the return of each fixed controller.
@@ -36,11 +38,6 @@ class Comparison:
     references: Mapping[str, Mapping[str, float]]
     margin: float
     out: Path | None
-
-    def __repr__(self) -> str:
-        from steepest.analysis.comparison import report
-
-        return report.to_text(self)
 
     @property
     def verdict(self) -> str:
@@ -86,11 +83,13 @@ class Comparison:
 
     @functools.cached_property
     def simplest(self) -> Simplest | None:
+        """On the entry whose method comes first in the registry, and among equals has the smallest policy."""
         entries = self.terms.entries
         if len(entries) == 1:
             return None
         sizes = [max(run.parameters for key, run in self.outcomes.items() if key.entry == label) for label in entries]
-        index = verdict.simplest_index([entry["method"] for entry in entries.values()], sizes)
+        ranks = [[*METHODS, entry["method"]].index(entry["method"]) for entry in entries.values()]
+        index = min(range(len(entries)), key=lambda at: (ranks[at], sizes[at]))
         p = np.array(self.contests["return"].p_values)
         return verdict.simplest(list(entries), self._stacked("scores"), index, self.margin, p)
 
@@ -107,7 +106,7 @@ class Comparison:
     def pooled(self) -> list[Row]:
         """Each entry's normalised score over all tasks, the best first."""
         rows = [
-            {"entry": entry, "policy": self.policy_of(entry), **_interval("score", scores)}
+            {"entry": entry, "policy": self.policy_of(entry), **iqm_interval(scores).columns("score")}
             for entry, scores in zip(self.terms.entries, self._stacked("scores"), strict=True)
         ]
         return sorted(rows, key=lambda row: -row["score"])
@@ -135,6 +134,9 @@ class Comparison:
     def policy_of(self, entry: str, task: str | None = None) -> str:
         kinds = {run.policy for key, run in self.outcomes.items() if key.entry == entry and task in (None, key.task)}
         return " or ".join(sorted(kinds - {""})) or "–"
+
+    def finished(self, task: str, entry: str) -> list[Outcome]:
+        return [run for run in self._seeds(task, entry) if not run.error]
 
     def summary(self) -> dict[str, Any]:
         """Everything, as strict JSON values: a number that is not finite is None."""
@@ -175,13 +177,13 @@ class Comparison:
         return verdict.contest(list(self.terms.entries), np.stack(seen, axis=1), measure, np.stack(at_best, axis=1))
 
     def _standing(self, task: str, entry: str, index: int) -> Row:
-        board, finished = self.boards[task], [run for run in self._seeds(task, entry) if not run.error]
+        board, finished = self.boards[task], self.finished(task, entry)
         return {
             "task": task,
             "entry": entry,
             "policy": self.policy_of(entry, task),
-            **_interval("return", board.returns[index][None]),
-            **_interval("last_return", board.last_returns[index][None]),
+            **iqm_interval(board.returns[index][None]).columns("return"),
+            **iqm_interval(board.last_returns[index][None]).columns("last_return"),
             "reached_target": int(np.isfinite(board.steps[index]).sum()),
             "steps_to_target": float(np.median(board.steps[index])),
             "seconds_to_target": float(np.median(board.seconds[index])),
@@ -204,7 +206,3 @@ class Comparison:
             "seconds_to_target": float(board.seconds[place]),
             **{name: getattr(outcome, name) for name in ("steps", "seconds", "startup_seconds", "error")},
         }
-
-
-def _interval(name: str, scores: Array) -> Row:
-    return iqm_interval(scores).columns(name)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from steepest.analysis.comparison.jobs import Outcome, Scores
-from steepest.analysis.comparison.statistics import iqm
 from steepest.core.batch import Episodes
+from steepest.core.statistics import iqm
 from steepest.core.trees import Array
 
 DEFAULT_TARGET_SCORE = 0.9

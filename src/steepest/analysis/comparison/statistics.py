@@ -4,7 +4,6 @@ import numpy as np
 from scipy import special
 
 from steepest.core.statistics import LEVEL, holm
-from steepest.core.statistics import iqm as iqm
 from steepest.core.trees import Array
 
 MIN_SEEDS = 3

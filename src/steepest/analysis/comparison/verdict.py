@@ -9,8 +9,6 @@ from steepest.analysis.comparison import statistics
 from steepest.core.trees import Array
 from steepest.reports.tables import listed
 
-_SIMPLEST_FIRST = ("uniform", "ars", "fd", "es", "ga", "cma", "nominal", "reinforce", "npg", "trpo", "ppo")
-
 
 @dataclasses.dataclass(frozen=True)
 class Contest:
@@ -64,12 +62,6 @@ def close_behind(labels: Sequence[str], scores: Array, margin: float) -> str:
     gaps = [statistics.shortfall_bounds(scores, index)[1][leader] for index in range(len(labels))]
     close = [label for index, label in enumerate(labels) if index != leader and gaps[index] < margin]
     return f" Within {margin * 100:g}% of {labels[leader]}: {listed(close)}." if close else ""
-
-
-def simplest_index(methods: Sequence[str], parameters: Sequence[float]) -> int:
-    """The entry whose method has the least machinery, and among equals the smallest policy."""
-    ranks = [_SIMPLEST_FIRST.index(name) if name in _SIMPLEST_FIRST else len(_SIMPLEST_FIRST) for name in methods]
-    return min(range(len(methods)), key=lambda index: (ranks[index], parameters[index]))
 
 
 def simplest(labels: Sequence[str], scores: Array, index: int, margin: float, p: Array) -> Simplest:
