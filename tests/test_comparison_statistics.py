@@ -140,6 +140,42 @@ def test_a_lead_shorter_than_the_gap_between_validations_wins_nothing():
     assert "Within 5% of ars: ppo." in result.verdict
 
 
+@pytest.mark.parametrize(
+    ("returns", "band"),
+    [
+        ([209, 500, 500, 500], (500, 500)),
+        ([7], (7, 7)),
+        ([3, 1, 2], (1, 3)),
+        ([None, 5, 6, 9], (5, 6)),
+        (range(1, 8), (2, 6)),
+        (range(8, 0, -1), (3, 6)),
+        (range(1, 13), (4, 9)),
+    ],
+)
+def test_a_band_spans_the_runs_that_the_iqm_keeps(returns, band):
+    for chart in report.page(comparison({"task": {"ars": returns}})).sections[0].charts:
+        (series,) = chart.series
+        assert (series.low[-1], series.high[-1]) == band
+        assert series.y[-1] == pytest.approx(np.mean(band))
+
+
+def test_an_entry_is_never_behind_itself():
+    simplest = comparison({"task": {"ppo": around(40, 1), "ars": around(100, 30)}}).simplest
+    assert (simplest.entry, simplest.as_good) == ("ars", True)
+
+
+def test_too_few_seeds_show_no_interval_and_no_test():
+    result = comparison({"task": {"ppo": [500.0], "ars": [9.0]}})
+    assert "500 [" not in str(result)
+    (pairs,) = (each.tables[0] for each in report.page(result).sections if each.heading == "Entry against entry")
+    assert pairs.rows[0][2:] == ["100%", None, None, None]
+
+
+def test_a_verdict_over_tasks_says_that_it_is_an_average():
+    tasks = {"a": {"ppo": around(100, 1), "ars": around(10, 1)}, "b": {"ppo": around(90, 1), "ars": around(100, 1)}}
+    assert "ppo wins" in comparison(tasks).verdict and "on average over the tasks" in comparison(tasks).verdict
+
+
 def test_misses_count_as_misses():
     lucky = [outcome(100, 200), *[outcome(10, 200)] * 4]
     result = comparison({"task": {"ars": lucky, "ppo": [outcome(100, 3000)] * 5}}, target=90)

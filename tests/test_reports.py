@@ -13,7 +13,7 @@ from steepest.reports import charts
 from steepest.reports.charts import Chart, Series
 from steepest.reports.page import Page, Section
 from steepest.reports.run import run_page
-from steepest.reports.tables import Table, show
+from steepest.reports.tables import Table, percent, show
 
 MARKUP = '"><script>document.title = 1</script><img src=x> {{ 7 * 7 }} é'
 
@@ -109,6 +109,10 @@ def test_csv_keeps_numbers_exact_and_formulas_inert():
     header, row = csv.reader(io.StringIO(Table(["=name"], [cells]).to_csv()))
     assert header == ["'=name"]
     assert row == ["'=1+1", "' @SUM(A1)", "'-2", "'+x", "'\tx", 'a,"b"\nc', "-0.30000000000000004", "-1.5", ""]
+
+
+def test_a_share_is_never_rounded_to_none_or_all():
+    assert list(map(percent, [0, 0.0004, 0.25, 0.9996, 1])) == ["0%", "0.04%", "25%", "over 99%", "100%"]
 
 
 def test_terminal_tables_align_and_obey_no_control_codes():

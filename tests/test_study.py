@@ -152,6 +152,7 @@ def test_a_controller_is_studied_in_parameter_space_and_a_seed_repeats():
     )
     assert [each.objective for each in first.references] == [SMOOTHED, PLAIN]
     assert first["finite differences"].mean > 0  # The best gain is 1.
+    assert "finite differences, whose bias is not measured" in str(first)
     assert first.rows == again.rows != other.rows
 
 

@@ -62,6 +62,11 @@ def test_an_estimator_without_noise_has_no_variance():
     assert (found.noise, found.cosine, found.steps) == ((0, 0, 0), (1, 1, 1), (0, 0, 0))
 
 
+@pytest.mark.parametrize("unbiased", [True, False])
+def test_an_estimator_that_met_no_reward_is_neither_free_nor_hopeless(unbiased):
+    assert quality.quality(noisy(np.random.default_rng(4), 0, 0), EXACT, unbiased).steps is None
+
+
 def counting(rng, groups):
     return (Group(np.ones((1, 3)), rng.integers(5, 15, 1), np.arange(2)) for _ in range(groups))
 

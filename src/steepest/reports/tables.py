@@ -62,6 +62,12 @@ def show(value: Any, digits: int = 4) -> str:
     return str(value)
 
 
+def percent(share: float) -> str:
+    """Rounded, but never to "none" or "all" from a share that is neither."""
+    rounded = f"{100 * share:.2g}" if share < 0.01 else f"{100 * share:.0f}"
+    return "over 99%" if rounded == "100" and share < 1 else f"{rounded}%"
+
+
 def listed(names: Sequence[str], last: str = "and") -> str:
     return f"{', '.join(names[:-1])} {last} {names[-1]}" if len(names) > 1 else "".join(names)
 

@@ -9,26 +9,30 @@ from steepest.analysis.comparison import folder as names
 from steepest.analysis.comparison.folder import ComparisonFolder
 from steepest.analysis.comparison.result import Results, Row
 from steepest.analysis.comparison.scoring import DEFAULT_TARGET_SCORE
+from steepest.analysis.comparison.statistics import MIN_SEEDS
 from steepest.core import storage
-from steepest.core.statistics import LEVEL, iqm
+from steepest.core.statistics import LEVEL, iqm, middle_half
 from steepest.core.trees import Array
 from steepest.reports.charts import Chart, Series, costs_on_log_axis
 from steepest.reports.page import FILE_NAME, Page, Section
-from steepest.reports.tables import Table, printable, show
+from steepest.reports.tables import Table, percent, printable, show
 
 _GRID = 80
 _RETURN = "return: IQM [95%]"
 _NORMALISATION = (
-    "A score of 1 is the best entry's IQM on that task. A score of 0 is an untrained policy's return, or the best "
-    "return less its own size if that is higher. Worse runs, and failed ones, score 0."
+    "A score of 1 is the best entry's IQM on that task. A score of 0 lies below that by the gain over an untrained "
+    "policy, or by the best return's own size if that is less or nothing was gained. Worse runs, and failed ones, "
+    "score 0."
 )
 _METHOD = (
-    "Every entry has the same budget of simulator steps on a task. Every policy is scored on the same episodes, "
-    "which no run trained or validated on. The delivered policy is the best that a run validated; the last is the "
-    "one that it ended on.",
-    "IQM is the mean of the middle half of the seeds, with a 95% bootstrap interval. With few seeds such intervals "
-    "are too narrow, so the verdict does not use them. It tests mean scores, and names a difference only if Welch's "
-    "test with Holm's correction and a permutation test both find it at the 5% level.",
+    "Every entry has the same budget of simulator steps on a task. Every policy is scored on episodes with the same "
+    "seeds, which no run trained or validated on. The delivered policy is the best that a run validated; the last is "
+    "the one that it ended on.",
+    "IQM is the mean over seeds without the best and the worst quarter, each rounded down. Brackets hold a 95% "
+    f"bootstrap interval, given {MIN_SEEDS} seeds or more. With few seeds such intervals are too narrow, so the "
+    "verdict does not use them. It tests mean scores, and names a difference only if Welch's test with Holm's "
+    "correction and a permutation test both find it at the 5% level. Six runs in all have too few permutations, "
+    "and get Welch's test alone.",
     _NORMALISATION + " The margin is on this scale.",
     "Curves follow the policy that a run would have delivered by then. They come from its validations, stretched "
     "to end at its return on the evaluation episodes. Steps and seconds to the target are medians over all seeds, "
@@ -91,14 +95,14 @@ def _standings(comparison: Results, task: str, brief: bool) -> Table:
         cells = {
             "entry": row["entry"],
             "policy": row["policy"],
-            _RETURN: _interval(row, "return"),
-            "last policy": _or(row["last_return"], "failed") if brief else _interval(row, "last_return"),
+            _RETURN: _interval(row, "return", terms.seeds),
+            "last policy": _or(row["last_return"], "failed") if brief else _interval(row, "last_return", terms.seeds),
             "reached": f"{row['reached_target']}/{terms.seeds}",
             "in steps": _or(row["steps_to_target"], "missed"),
             "in seconds": _or(row["seconds_to_target"], "missed", digits=3),
         }
         if (board.failure_rates > 0).any():
-            cells["episodes failed"] = "–" if row["failure_rate"] is None else f"{row['failure_rate']:.1%}"
+            cells["episodes failed"] = "–" if row["failure_rate"] is None else percent(row["failure_rate"])
         if not brief:
             cells |= {"whole run, s": _or(row["seconds"], "–", 3), "start-up, s": _or(row["startup_seconds"], "–", 2)}
         rows.append(cells)
@@ -114,25 +118,26 @@ def _standings(comparison: Results, task: str, brief: bool) -> Table:
 
 
 def _pooled(comparison: Results) -> Table:
-    rows = [[row["entry"], row["policy"], _interval(row, "score")] for row in comparison.pooled]
+    rows = [[row["entry"], row["policy"], _interval(row, "score", comparison.terms.seeds)] for row in comparison.pooled]
     return Table(["entry", "policy", "score: IQM [95%]"], rows, f"All tasks. {_NORMALISATION}")
 
 
 def _pairs(comparison: Results) -> Table:
     pairs = {(row["entry"], row["other"]): row for row in comparison.pairs}
+    tested = comparison.terms.seeds >= MIN_SEEDS
     rows = [
         [
             *(_with_policy(comparison, label) for label in pair),
-            f"{pairs[pair]['probability_of_improvement']:.0%}",
-            *(f"{pairs[pair][f'p_{measure}']:.3f}" for measure in comparison.contests),
+            percent(pairs[pair]["probability_of_improvement"]),
+            *(f"{pairs[pair][f'p_{measure}']:.3g}" if tested else None for measure in comparison.contests),
         ]
         for pair in itertools.combinations([row["entry"] for row in comparison.pooled], 2)
     ]
     caption = (
-        "The probability that a run of the first returns more than a run of the second, and the corrected p-values "
-        f"of their being equal. One of {LEVEL} or less separates them."
+        "How often a run of the first ranked above a run of the second, with ties counted half, and the corrected "
+        f"p-values of the tests between them. One of {LEVEL} or less separates them."
     )
-    return Table(["first", "second", "first is better", "p: return", "p: samples", "p: time"], rows, caption)
+    return Table(["first", "second", "first was better", "p: return", "p: samples", "p: time"], rows, caption)
 
 
 def _failures(comparison: Results) -> Table:
@@ -141,7 +146,7 @@ def _failures(comparison: Results) -> Table:
         if outcome.error:
             seeds.setdefault((key.task, key.entry, outcome.error), []).append(str(key.seed))
     rows = [[task, entry, ", ".join(failed), error] for (task, entry, error), failed in seeds.items()]
-    return Table(["task", "entry", "seeds", "error"], rows, "Failed runs are tried again if the comparison is.")
+    return Table(["task", "entry", "seeds", "error"], rows, "Failed runs are tried again if the folder is used again.")
 
 
 def _seeds(comparison: Results, task: str) -> Table:
@@ -181,11 +186,11 @@ def _curves(comparison: Results, task: str, axis: str) -> Chart:
             first, last = min(run.curve[0][column] for run in runs), max(getattr(run, axis) for run in runs)
             grid = np.linspace(first, last, _GRID) if axis == "steps" else np.geomspace(first, last, _GRID)
             values = np.stack([_held(curve, column, grid) for curve in board.curves[index]], axis=1)
-            low, high = np.quantile(values, [0.25, 0.75], axis=1, method="inverted_cdf")
+            low, high = middle_half(values)[:, [0, -1]].T
             label = _with_policy(comparison, entry, task)
             series.append(Series(label, grid, iqm(values), low, high, colour=index))
     levels = [("target", board.target), *comparison.references[task].items()]
-    caption = "Lines are IQMs over seeds. Bands hold the middle half of the seeds."
+    caption = "Lines are IQMs over seeds. Bands span the seeds that the IQM keeps: the middle half, or a few more."
     chart = Chart(f"Progress against {axis}", axis, "return", series, axis == "seconds", levels=levels, caption=caption)
     return costs_on_log_axis(chart)
 
@@ -199,9 +204,10 @@ def _with_policy(comparison: Results, entry: str, task: str | None = None) -> st
     return f"{entry} ({comparison.policy_of(entry, task)})"
 
 
-def _interval(row: Row, name: str) -> str:
+def _interval(row: Row, name: str, seeds: int) -> str:
+    """Resampling one or two seeds says nothing of the others."""
     value, low, high = (_or(row[name + suffix], "failed") for suffix in ("", "_low", "_high"))
-    return f"{value} [{low}, {high}]" if math.isfinite(row[name]) else value
+    return f"{value} [{low}, {high}]" if math.isfinite(row[name]) and seeds >= MIN_SEEDS else value
 
 
 def _or(value: float | None, otherwise: str, digits: int = 17) -> str:

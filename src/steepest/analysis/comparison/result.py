@@ -56,6 +56,8 @@ class Results:
         else:
             lines.append("No run reached the target, so none wins by samples or by time.")
         lines += [self.simplest.text] if self.simplest else []
+        if len(self.boards) > 1 and len(self.terms.entries) > 1:
+            lines.append("All this is on average over the tasks. On any one of them, the order may differ.")
         if failed:
             entries = listed(list(dict.fromkeys(key.entry for key in failed)))
             lines.append(f"{len(failed)} of {len(self.outcomes)} runs failed ({entries}), and count as the worst.")

@@ -55,9 +55,10 @@ def beats(scores: Array, p: Array) -> Array:
 
 
 def shortfall_bounds(scores: Array, entry: int) -> tuple[Array, Array]:
-    """One-sided 95% bounds, below and above, on how far `entry` lies behind each entry."""
+    """One-sided 95% bounds, below and above, on how far `entry` lies behind each entry. Behind itself, 0."""
     difference, error, freedom = (part[:, entry] for part in welch(scores))
     reach = error * special.stdtrit(freedom, 1 - LEVEL)
+    reach[entry] = 0
     return difference - reach, difference + reach
 
 

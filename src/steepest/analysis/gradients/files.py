@@ -23,7 +23,7 @@ _HOW_TO_READ = (
     "Steps to 45° is the number of simulator steps at which an estimate's cosine to the reference reaches 0.71. "
     "For an unbiased estimator, that is where its noise is as long as the gradient.",
     "Variance is summed over the parameters. Ranks and ARS give a direction with no scale, so they have none.",
-    "Cosines are to the true gradient: they are corrected for the noise of a sampled reference.",
+    "Cosines are corrected for the noise of a sampled reference, but not for the bias of finite differences.",
 )
 
 

@@ -92,6 +92,8 @@ def quality(sample: Sample, reference: Sample, unbiased: bool) -> Quality:
         bounded = unbiased and length.high > 0 and noise.low > 0
         return Quality(noise, None, None, Interval(math.nan, noise.low / length.high, math.inf) if bounded else None)
     cosine = _cosine(interval(lambda p: p.along / np.sqrt(p.bb)))
+    if not sample.squares.any():  # It met no change in the return, and a rare one could point anywhere.
+        return Quality(noise, cosine, None, None)
     if unbiased:
         limit: Interval | None = Interval(1.0, 1.0, 1.0)
         signal, useful = length.value, length

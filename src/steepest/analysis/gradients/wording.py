@@ -29,8 +29,8 @@ def answer(
             yield f"The gradients of the {a} and of the {b} differ: their cosine is {show_cosine(cosine)}."
     if wild := [each.estimator.name for each in estimators if _has_heavy_tails(each, batch)]:
         yield (
-            f"Rare, very large estimates make up the variance of {_quoted(wild, 'and')}. A typical estimate "
-            "points better than the steps to 45° suggest: go by the measured cosine."
+            f"Estimates from {_quoted(wild, 'and')} point better than their variance predicts, as when rare, very "
+            "large ones make it up. Go by the measured cosine, not by the steps to 45°."
         )
 
 
@@ -63,7 +63,10 @@ def describe(reference: Reference) -> str:
     sample, accuracy = reference.sample, reference.accuracy
     source = f"exact gradients at {2 * sample.groups.sum():,.0f} perturbations"
     source = f"{sample.steps.sum():,.0f} independent steps" if reference.kind == "sampled" else source
-    worth = f"cosine to the truth {show_cosine(accuracy)}" if accuracy else "it shows no direction"
+    truth = "the truth"
+    if reference.objective == PLAIN:
+        source, truth = f"{source} of finite differences, whose bias is not measured", "their true mean"
+    worth = f"cosine to {truth} {show_cosine(accuracy)}" if accuracy else "it shows no direction"
     return f"{what}, from {source}; {worth}."
 
 
@@ -85,7 +88,7 @@ def show_steps(steps: Interval | None) -> str:
 def _best(estimators: Sequence[Measured]) -> str:
     """Estimators are separated only when their intervals do not overlap."""
     if all(each.flat for each in estimators):
-        return "No exploration changed the return, so no estimator has anything to follow at this policy."
+        return "No exploration changed the return in these episodes, so no estimator had anything to follow."
     needs = {each.estimator.name: each.steps_needed for each in estimators}
     known = {name: steps for name, steps in needs.items() if steps and math.isfinite(steps.high)}
     if not known:
@@ -93,9 +96,12 @@ def _best(estimators: Sequence[Measured]) -> str:
     best, steps = min(known.items(), key=lambda item: item[1].value)
     rivals = [name for name, other in needs.items() if name != best and (not other or other.low <= steps.high)]
     text = (
-        f"The cheapest useful direction comes from “{best}”, which gets within 45° of its reference in "
-        f"{show_steps(steps)} steps."
+        f"The cheapest useful direction {'seems to come' if rivals else 'comes'} from “{best}”: by its mean and "
+        f"variance, it gets within 45° of its reference in {show_steps(steps)} steps."
     )
+    least = next(each.sample.group_steps for each in estimators if each.estimator.name == best)
+    if steps.value < least:
+        text += f" That is extrapolated from estimates of about {_rounded(least)} steps each."
     if len(rivals) > 3:
         return f"{text} The data cannot separate it from {len(rivals)} of the others."
     return text + (f" The data cannot separate it from {_quoted(rivals)}." if rivals else "")
@@ -113,14 +119,14 @@ def _about_family(reference: Reference) -> Iterator[str]:
         return
     if not reference.accuracy:
         zero = reference.kind == "exact"
-        yield "the gradient is zero." if zero else "the gradient is too small beside the noise to be found."
+        yield ("the gradient is zero." if zero else "in this many steps, the noise hides the gradient.")
     unbiased = sorted((each for each in family if each.estimator.unbiased), key=lambda each: each.quality.noise.value)
     if len(unbiased) > 1 and 0 < unbiased[0].quality.noise.high < unbiased[-1].quality.noise.low:
         least, most = unbiased[0], unbiased[-1]
         ratio = most.quality.noise.value / least.quality.noise.value
         yield (
-            f"among unbiased estimators, “{most.estimator.name}” has {_rounded(ratio)} times the variance of "
-            f"“{least.estimator.name}”."
+            f"among unbiased estimators, “{most.estimator.name}” has about {_rounded(ratio)} times the variance "
+            f"of “{least.estimator.name}”."
         )
     if astray := [each.estimator.name for each in family if each.quality.steps and each.quality.steps.low == math.inf]:
         yield f"bias keeps {_quoted(astray, 'and')} more than 45° off, however many steps are spent."
