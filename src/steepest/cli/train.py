@@ -5,12 +5,13 @@ import functools
 import os
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from steepest.cli import options
 from steepest.cli.progress import Display
+from steepest.reports.tables import show
 
 if TYPE_CHECKING:
     from steepest.training.run import Run
@@ -113,16 +114,10 @@ def _describe(run: "Run") -> list[str]:
         f"{_ENDINGS[run.stopped]} after {run.steps:,} steps ({run.evaluation_steps:,} more for evaluation) "
         f"and {run.seconds:.1f} s.",
         f"Return {run.score:.6g} (sd {run.returns.std(ddof=1):.3g}) on {len(run.returns)} fresh episodes{failures}.",
-        *(f"{name.replace('_', ' ').capitalize()}: {_plain(value)}" for name, value in run.facts.items()),
+        *(f"{name.replace('_', ' ').capitalize()}: {show(value, digits=6)}" for name, value in run.facts.items()),
         *run.notes,
         f"The best policy, {run.policy.actor} from {run.chosen}, is in {run.out}, beside report.html.",
     ]
-
-
-def _plain(value: Any) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _next_commands(run: "Run", task: str | None, controller: str | None, env_args: list[str]) -> list[str]:

@@ -2,21 +2,18 @@
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from steepest.core import storage, trees
-from steepest.core.errors import SteepestError, import_extra, whole_number
+from steepest.core.errors import SteepestError, import_extra
 from steepest.core.trees import Array
 from steepest.evaluation.trajectory import Trajectory, has_states
 from steepest.policy.spaces import element_names
 from steepest.tasks.base import Task
-
-if TYPE_CHECKING:
-    from steepest.evaluation.results import Evaluation
 
 FORMATS = (".png", ".svg", ".pdf")
 MAX_PANELS = 24  # Of states, and again of actions.
@@ -29,12 +26,11 @@ def check(path: Path | None) -> Any:
     return import_extra("matplotlib.figure", "Plotting", "plot")
 
 
-def draw(result: "Evaluation", episode: int, path: str | Path | None) -> Any:
+def draw(task: Task, episodes: Mapping[str, Trajectory], heading: str, path: str | Path | None) -> Any:
+    """The "policy"'s episode, over any others."""
     path = None if path is None else Path(path)
     figures = check(path)
-    episode = whole_number("episode", episode, least=0, most=len(result.returns) - 1)
-    sides = {"policy": result, **({"baseline": result.baseline} if result.baseline else {})}
-    curves = {name: _curves(result.task, side.trajectories[episode]) for name, side in sides.items()}
+    curves = {name: _curves(task, trajectory) for name, trajectory in episodes.items()}
     moving = {title for side in curves.values() for title, (_, y, held) in side.items() if held or np.ptp(y) != 0}
     titles = [title for title in curves["policy"] if title in moving]
     columns = math.ceil(len(titles) / 6)
@@ -48,10 +44,10 @@ def draw(result: "Evaluation", episode: int, path: str | Path | None) -> Any:
         axes.set_title(title, loc="left", fontsize="medium", parse_math=False)
         axes.grid(alpha=0.3)
         if (place + 1) % rows == 0 or place + 1 == len(titles):
-            axes.set_xlabel("time (s)" if result.task.dt else "step")
-    if result.baseline:
+            axes.set_xlabel("time (s)" if task.dt else "step")
+    if len(episodes) > 1:
         figure.axes[0].legend()
-    figure.suptitle(f"{result.task.label}, episode {episode}", parse_math=False)
+    figure.suptitle(heading, parse_math=False)
     if path:
         content = io.BytesIO()
         figure.savefig(content, format=path.suffix[1:].lower())

@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from steepest.core.errors import whole_number
+from steepest.core.statistics import Interval, mean_interval
 from steepest.core.trees import Array
-from steepest.evaluation import paired
-from steepest.evaluation.paired import Difference, Verdict
+from steepest.evaluation import paired, plots
+from steepest.evaluation.paired import Verdict
 from steepest.evaluation.trajectory import Trajectory
+from steepest.reports.tables import Table, show
 from steepest.tasks.base import Task
 
 _FAULTS_SHOWN = 3
@@ -63,9 +66,9 @@ class Evaluation:
         return int(np.lexsort((self.returns, np.where(self.failed, self.lengths, np.inf)))[0])
 
     @property
-    def difference(self) -> Difference | None:
+    def difference(self) -> Interval | None:
         """The mean of (return - the baseline's return) over all scenarios. `verdict` also weighs failures."""
-        return None if self.baseline is None else paired.interval(self.returns - self.baseline.returns)
+        return None if self.baseline is None else mean_interval(self.returns - self.baseline.returns)
 
     @property
     def verdict(self) -> Verdict | None:
@@ -74,9 +77,9 @@ class Evaluation:
 
     def plot(self, path: str | Path | None = None, episode: int | None = None) -> Any:
         """A Matplotlib figure of one episode's states and actions, by default the worst; saved if given a path."""
-        from steepest.evaluation import plots
-
-        return plots.draw(self, self.worst if episode is None else episode, path)
+        episode = whole_number("episode", self.worst if episode is None else episode, 0, len(self.returns) - 1)
+        episodes = {name: side.trajectories[episode] for name, side in self._sides().items()}
+        return plots.draw(self.task, episodes, f"{self.task.label}, episode {episode}", path)
 
     def summary(self) -> dict[str, Any]:
         """The result as JSON values."""
@@ -93,23 +96,30 @@ class Evaluation:
             "measures": {name: float(values.mean()) for name, values in self.measures.items()},
         }
         if self.baseline and (difference := self.difference):
-            result |= {"baseline": self.baseline.summary(), "difference": difference._asdict(), "verdict": self.verdict}
+            ends = {"mean": difference.mean, "low": difference.low, "high": difference.high}
+            result |= {"baseline": self.baseline.summary(), "difference": ends, "verdict": self.verdict}
         return result
 
     def __repr__(self) -> str:
         return f"Evaluation(mean={self.mean:.6g}, episodes={len(self.returns)}, failures={self.failed.sum()})"
 
     def __str__(self) -> str:
-        sides = {"policy": self, **({"baseline": self.baseline} if self.baseline else {})}
+        sides = self._sides()
         columns = [side._cells() for side in sides.values()]
         names = {name: None for column in columns for name in column}
         rows = [[name, *(column.get(name, "") for column in columns)] for name in names]
-        lines = [_table([[f"{len(self.returns)} episodes of {self.task.label}", *sides], *rows]), *self._comparison()]
+        lines = [
+            Table([f"{len(self.returns)} episodes of {self.task.label}", *sides], rows).to_text(),
+            *self._comparison(),
+        ]
         for name, side in sides.items():
             lines += [f"Fault ({name}): {fault}" for fault in side.faults[:_FAULTS_SHOWN]]
             if len(side.faults) > _FAULTS_SHOWN:
                 lines.append(f"... and {len(side.faults) - _FAULTS_SHOWN} more.")
         return "\n".join(lines)
+
+    def _sides(self) -> dict[str, "Evaluation"]:
+        return {"policy": self, **({"baseline": self.baseline} if self.baseline else {})}
 
     def _cells(self) -> dict[str, str]:
         worst = self.worst
@@ -120,7 +130,7 @@ class Evaluation:
             "mean length": f"{self.lengths.mean():.6g}",
             "failures": f"{self.failed.sum()} ({self.failure_rate:.0%})",
             **{name: f"{x.mean():.4g} ({x.min():.4g} to {x.max():.4g})" for name, x in self.measures.items()},
-            **{name.replace("_", " "): _plain(value) for name, value in self.facts.items()},
+            **{name.replace("_", " "): show(value, digits=6) for name, value in self.facts.items()},
         }
 
     def _comparison(self) -> list[str]:
@@ -133,7 +143,7 @@ class Evaluation:
         lines.append(f"It fails in {self.failed.sum()} scenarios, and the baseline in {self.baseline.failed.sum()}.")
         if len(differences):
             lines.append(
-                f"Difference in return on the {len(differences)} that both survive: {paired.interval(differences)}."
+                f"Difference in return on the {len(differences)} that both survive: {mean_interval(differences)}."
             )
         return lines
 
@@ -154,8 +164,7 @@ class Sweep:
         ]
 
     def __repr__(self) -> str:
-        rows = self.rows
-        return _table([list(rows[0]), *(list(map(_plain, row.values())) for row in rows)])
+        return Table.of_rows(self.rows).to_text(digits=6)
 
 
 def _row(result: Evaluation) -> dict[str, Any]:
@@ -168,14 +177,3 @@ def _row(result: Evaluation) -> dict[str, Any]:
     if baseline := result.baseline:
         return row | {"baseline": baseline.mean, "its failures": int(baseline.failed.sum()), "verdict": result.verdict}
     return row
-
-
-def _plain(value: Any) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return f"{value:.6g}" if isinstance(value, float) else " ".join(str(value).split())
-
-
-def _table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
