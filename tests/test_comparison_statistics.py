@@ -194,7 +194,7 @@ def test_failed_runs_are_shown_and_count_as_the_worst():
     result = comparison({"task": {"ppo": [None, None, None, 100.0, 100.0], "ars": around(90, 1, 5)}})
     assert [(row["entry"], row["failed_runs"]) for row in result.standings] == [("ars", 0), ("ppo", 3)]
     assert "3 of 10 runs failed (ppo)" in result.verdict
-    assert "it broke" in str(result) and "it broke" in report.page(result).to_html()
+    assert b"it broke" in str(result).encode("cp1252") and "it broke" in report.page(result).to_html()
     assert json.loads(json.dumps(result.summary(), allow_nan=False))["runs"][0]["return"] is None
 
 

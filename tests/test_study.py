@@ -124,6 +124,8 @@ class Coin(Probe):
 
 def test_discrete_actions_and_uneven_episodes_give_the_right_gradients():
     study = steepest.gradients(limited(Coin, 3), steps=3000, workers=1)
+    assert b"gamma^t kept" in str(study).encode("cp1252")
+    assert study["ES, baseline f(mu)"] is study["ES, baseline f(μ)"]
     gamma = 0.95
     # Parameters: the weights of an input that is always zero, then the two logits. dp / dlogit = ±¼.
     direction = np.array([0.25, -0.25])

@@ -13,6 +13,7 @@ from steepest.analysis.gradients.measuring import Measured, Reference
 from steepest.analysis.gradients.quality import agreement
 from steepest.core import storage
 from steepest.core.statistics import Interval
+from steepest.reports.tables import Table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,14 +33,15 @@ class Study:
     out: Path | None = None
 
     def __getitem__(self, name: str) -> Measured:
-        return {measured.estimator.name: measured for measured in self.estimators}[name]
+        return {_spelt(measured.estimator.name): measured for measured in self.estimators}[_spelt(name)]
 
     def __str__(self) -> str:
         parts = [f"{wording.title(self.settings)}\n{wording.legend(self.batch)}"]
         for each in self.references:
-            table = wording.table(each, self.batch).to_text()
-            parts.append(f"{wording.FAMILIES[each.objective]}. {wording.describe(each)}\n{table}")
-        return "\n\n".join([*parts, "\n".join(self.answer)])
+            table = wording.table(each, self.batch)
+            text = Table(table.columns, [list(map(_spelt, row)) for row in table.rows]).to_text()
+            parts.append(f"{wording.FAMILIES[each.objective]}. {wording.describe(each)}\n{text}")
+        return "\n\n".join([*parts, _spelt("\n".join(self.answer))])
 
     @property
     def estimators(self) -> list[Measured]:
@@ -87,6 +89,11 @@ class Study:
             **_ends("limit_cosine", quality.limit),
             **_ends("steps_needed", measured.steps_needed),
         }
+
+
+def _spelt(text: str) -> str:
+    """Python cannot print Greek letters to a file or a pipe on Windows."""
+    return text.translate(str.maketrans({"μ": "mu", "λ": "lambda", "γ": "gamma", "ᵗ": "^t"}))
 
 
 def _ends(name: str, interval: Interval | None) -> dict[str, Any]:
