@@ -2,6 +2,7 @@
 
 import io
 import struct
+import types
 
 import control
 import numpy as np
@@ -14,13 +15,15 @@ import steepest
 from steepest import LinearSystem, SteepestError
 from steepest.policy.actors.base import Weights
 from steepest.tasks import lqr
-from steepest.tasks.linear import sources
+from steepest.tasks.linear import files
 from steepest.tasks.policies import network_for
 from steepest.tasks.resolve import resolve
 
 A, B = np.array([[1.0, 1.0], [0.0, 1.0]]), np.array([[0.0], [1.0]])
 PLAIN = {"A": A, "B": B, "Q": np.diag([1.0, 0.0]), "R": np.eye(1), "noise_std": 0.01, "horizon": 10, "x0": [-1.0, 0.0]}
+PLAIN["continuous"] = False
 TOML = "A = [[1, 1], [0, 1]]\nB = [0, 1]\nQ = [1, 0]\nR = 1\nnoise_std = 0.01\nhorizon = 10\nx0 = [-1, 0]\n"
+TOML += "continuous = false\n"
 
 
 def saved(suffix, content, **options):
@@ -29,17 +32,42 @@ def saved(suffix, content, **options):
     return file.getvalue()
 
 
+def matlab_object(name, kind):
+    """An instance of a class, such as an ss or a string, as MATLAB writes it among a file's variables."""
+
+    def tagged(tag, data):
+        return struct.pack("<II", tag, len(data)) + data + bytes(-len(data) % 8)
+
+    def array(klass, *parts):
+        return tagged(14, tagged(6, struct.pack("<II", klass, 0)) + b"".join(parts))
+
+    handle = array(13, tagged(5, struct.pack("<2i", 6, 1)), tagged(1, b""), tagged(6, bytes(24)))
+    return array(17, *(tagged(1, text.encode()) for text in (name, "MCOS", kind)), handle)
+
+
 AS_TYPED = {"a": A.astype(int), "b": [0, 1], "q": [1, 0], "r": 1, "Noise_Std": 0.01, "HORIZON": 10.0, "X0": [-1, 0]}
+AS_TYPED["Continuous"] = 0
+SCRIPT = {"M": 0.5, "m": 0.2, "g": 9.8, "N": 100, "S": np.eye(2), "e": np.array([0.4, 0.3]), "t": np.arange(2000.0)}
 FILES = {
     "plain.toml": TOML.encode(),
     "windows.TOML": b"\xef\xbb\xbf" + TOML.replace("\n", "\r\n").encode(),
     "lower.toml": TOML.lower().encode(),
     "full.toml": TOML.replace("[0, 1]\n", "[[0.0], [1]]\nC = [1, 0]\nD = 0\n").replace("R = 1", "R = [[1]]").encode(),
     "plain.npz": saved("npz", PLAIN),
-    "typed.npz": saved("npz", AS_TYPED | {"continuous": False, "notes": np.array([{}], object)}),
+    "typed.npz": saved("npz", AS_TYPED | {"notes": np.array([{}], object)}),
     "plain.mat": saved("mat", PLAIN | {"A": scipy.sparse.csc_matrix(A)}, do_compression=True),
-    "typed.mat": saved("mat", AS_TYPED | {"continuous": False, "K": np.ones((3, 2000)), "about": {"by": "me"}}),
+    "typed.mat": saved("mat", AS_TYPED | {"K": np.ones((3, 2000)), "about": {"by": "me"}}),
     "workspace.mat": saved("mat", PLAIN | {"b": 0.3, "r": np.ones(50)}),
+    "script.npz": saved("npz", PLAIN | SCRIPT | {"InputDelay": 0, "E": np.zeros((0, 0)), "w": np.array([{}], object)}),
+    "objects.mat": saved("mat", PLAIN | SCRIPT | {"E": [0.4j, -0.4j]})
+    + matlab_object("sys", "ss")
+    + matlab_object("title", "string"),
+    "mass.mat": saved(
+        "mat", PLAIN | {"E": scipy.sparse.csc_matrix(np.diag([2.0, 4])), "A": [[2, 2], [0, 4]], "B": 4 * B}
+    ),
+    "mass.toml": (TOML.replace("A = [[1, 1], [0, 1]]", "A = [[1, 2], [0, 1]]") + "E = [[1, 1], [0, 1]]")
+    .replace("B = [0, 1]", "B = [1, 1]")
+    .encode(),
     "columns.mat": saved("mat", AS_TYPED, oned_as="column", format="4"),
 }
 
@@ -72,11 +100,15 @@ def test_files_carry_names_and_continuous_time(suffix, names, tmp_path):
         ("a.toml", TOML.encode("utf-16"), "Cannot read it as a .toml file"),
         ("a.npz", FILES["plain.npz"][:300], "Cannot read it as a .npz file"),
         ("a.npz", saved("npz", {"arr_0": A}), "holds arr_0"),
-        ("a.npz", saved("npz", PLAIN | {"A": np.array([{}], object)}), "Cannot read"),
+        ("a.npz", saved("npz", PLAIN | {"A": np.array([{}], object)}), "A must be.*pickled"),
         ("a.mat", FILES["plain.mat"][:170], "a.mat: "),
         ("a.mat", b"", "Cannot read it as a .mat file"),
         ("a.mat", b"MATLAB 7.3".ljust(124) + struct.pack("<H", 0x200) + b"IM" + bytes(400), "'-v7'"),
-        ("a.mat", saved("mat", PLAIN | {"B": np.zeros((2, 1001))}), "B is too large"),
+        ("a.mat", b"# Created by Octave 9.2.0\n# name: A\n# type: scalar\n1\n\n" * 5, "Octave's text.*'-v7'"),
+        ("a.mat", saved("mat", {}) + matlab_object("plant", "ss"), "holds plant.*ssdata"),
+        ("a.mat", saved("mat", PLAIN) + matlab_object("E", "sym"), "E must be.*MATLAB object"),
+        ("a.toml", (TOML + "N = [0.1, 0]").encode(), "'N'"),
+        ("a.mat", saved("mat", PLAIN | {"B": np.zeros((2, 1001))}), "B must be.*beyond the limit"),
         ("absent.mat", None, "no such file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -89,9 +121,89 @@ def test_a_bad_file_is_named_with_its_fault(name, content, message, tmp_path):
     assert name in str(caught.value)
 
 
+@pytest.fixture(params=["npz", "mat"])
+def from_file(request, tmp_path):
+    def load(content, **args):
+        path = tmp_path / f"system.{request.param}"
+        path.write_bytes(saved(request.param, {name: value for name, value in content.items() if value is not None}))
+        return resolve(path, args)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("E", np.diag([1.0, 0.0])),
+        ("E", 2e11),
+        ("e", 2 * np.eye(2)),
+        ("M", 2 * np.eye(2)),
+        ("N", 0.1 * B),
+        ("S", [0.1, 0]),
+        ("InputDelay", 2),
+        ("tau", 0.3),
+        ("Ad", 0.1 * A),
+        ("B2", B),
+        ("Bw", np.ones((2, 3))),
+        ("G", B),
+        ("W", np.eye(2)),
+        ("h", 0.01),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_variable_that_could_change_the_system_is_refused_until_ignored(name, value, from_file):
+    with pytest.raises(SteepestError, match=f"ignore={name}\\."):
+        from_file(PLAIN | {name: value})
+    assert from_file(PLAIN | {name: value}, ignore=name).fingerprint() == LinearSystem(**PLAIN).fingerprint()
+
+
+@pytest.mark.parametrize("key", "AQR")
+def test_a_stray_small_letter_is_a_matrix_only_when_named(key, from_file):
+    content = PLAIN | {key: None, key.lower(): PLAIN[key]}
+    with pytest.raises(SteepestError, match=f"{key} is missing.*{key}={key.lower()}"):
+        from_file(content)
+    assert from_file(content, **{key: key.lower()}).fingerprint() == LinearSystem(**PLAIN).fingerprint()
+
+
+def test_a_file_must_say_its_time_base_and_results_name_it(from_file, tmp_path):
+    mass, a, b = np.array([[1, 0.2], [0, 0.05]]), np.array([[0, 1], [3, -0.1]]), B
+    sampled = control.c2d(control.ss(np.linalg.solve(mass, a), np.linalg.solve(mass, b), np.eye(2), 0), 0.02)
+    unsaid, discrete = {"E": mass, "A": a, "B": b, "Q": 1, "R": 1}, {"Ad": sampled.A, "Bd": sampled.B}
+    for system in [
+        from_file(unsaid | {"sample_time": 0.02}, continuous=True),
+        from_file(unsaid | {"Ts": 0}, dt=0.02),
+        from_file(unsaid | {"Ts": 0.02} | discrete),
+        from_file(unsaid | {"E": None, "M": mass, "h": 0.02, "continuous": True}, E="M", dt="h"),
+    ]:
+        np.testing.assert_allclose(system.K, control.dlqr(sampled, np.eye(2), 1)[0])
+        assert system.assess(system.K)["time_base"] == "continuous, sampled every 0.02 s, with the mass matrix E"
+    assert from_file(PLAIN | {"continuous": None, "Ts": -1}).time_base == "discrete"
+    for content, args, message in [
+        (unsaid, {}, "continuous or discrete.*dt=SECONDS"),
+        (unsaid | {"Ts": 0.02}, {}, "continuous or discrete"),
+        (unsaid | {"Ts": 0.02} | discrete, {"continuous": False}, "ignore=Ad,Bd"),
+        (unsaid | {"Ts": 0.05} | discrete, {"continuous": True}, "ignore=Ad,Bd"),
+        (unsaid | {"Ts": 0}, {"continuous": False}, "contradicts"),
+        (PLAIN | {"Ts": 0.1, "dt": 0.2}, {}, "dt is given twice"),
+    ]:
+        with pytest.raises(SteepestError, match=message):
+            from_file(content, **args)
+    (tmp_path / "a.toml").write_text(TOML.replace("continuous = false", ""))
+    with pytest.raises(SteepestError, match="continuous or discrete"):
+        resolve(tmp_path / "a.toml")
+
+
+def test_a_models_mass_matrix_is_used_and_its_delay_refused():
+    model = types.SimpleNamespace(A=2 * A, B=2 * B, E=2 * np.eye(2), dt=True)
+    np.testing.assert_array_equal(LinearSystem(model, Q=1, R=1).A, A)
+    model.input_delay = 3
+    with pytest.raises(SteepestError, match="input_delay may be a delay"):
+        LinearSystem(model, Q=1, R=1)
+
+
 def test_an_oversized_file_is_refused_unread(tmp_path):
     with (tmp_path / "huge.toml").open("wb") as file:
-        file.truncate(sources.MAX_FILE_BYTES + 1)
+        file.truncate(files.MAX_FILE_BYTES + 1)
     with pytest.raises(SteepestError, match="larger than the limit"):
         resolve(tmp_path / "huge.toml")
 
@@ -148,6 +260,7 @@ def test_state_space_models_are_sampled_as_python_control_does():
         LinearSystem(*matrices[:2], 1, 2, dt=0.05, continuous=True),
         LinearSystem(model, Q=1, R=2, dt=0.05),
         LinearSystem.from_state_space(sampled, 1, 2),
+        LinearSystem.from_state_space(control.ss(*matrices, None), 1, 2, dt=0.05, continuous=True),
         LinearSystem.from_state_space(control.ss(sampled.A, sampled.B, sampled.C, 0, True), 1, 2, dt=0.05),
         LinearSystem.from_state_space(scipy.signal.StateSpace(*matrices), 1, 2, dt=0.05),
         LinearSystem.from_state_space(scipy.signal.StateSpace(*matrices).to_discrete(0.05), 1, 2),
@@ -158,6 +271,8 @@ def test_state_space_models_are_sampled_as_python_control_does():
     assert (systems[1].observation_names, systems[1].action_names) == (("angle", "rate"), ("torque",))
     for given, options, message in [
         (model, {}, "needs a sample time"),
+        (control.ss(*matrices, None), {"dt": 0.05}, "continuous or discrete"),
+        (scipy.signal.StateSpace(*matrices), {"continuous": False}, "is continuous"),
         (sampled, {"dt": 0.1}, "already sampled"),
         (sampled, {"continuous": True}, "is discrete"),
         (model, {"continuous": False}, "is continuous"),

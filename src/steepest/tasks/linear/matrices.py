@@ -15,7 +15,8 @@ _LARGEST = 1e12  # Beyond it, a step's cost would pass for an overflow.
 _ROUNDING = 1e-6  # Beside the diagonal, what a matrix saved in float32 can be off by.
 
 
-def dynamics(a: Any, b: Any) -> tuple[Array, Array]:
+def dynamics(a: Any, b: Any, e: Any = None) -> tuple[Array, Array]:
+    """A and B, with the mass matrix E divided out."""
     a, b = np.atleast_2d(numbers("A", a)), numbers("B", b)
     states = len(a)
     if a.shape != (states, states):
@@ -26,7 +27,17 @@ def dynamics(a: Any, b: Any) -> tuple[Array, Array]:
     if b.ndim != 2 or len(b) != states:
         hint = " Is it transposed?" if b.shape[1:] == (states,) else ""
         raise SteepestError(f"B must have a row for each of A's {states} states; it is {_shape(b)}.{hint}")
-    return a, b
+    if e is None:
+        return a, b
+    e = np.atleast_2d(numbers("E", e))
+    if e.shape != a.shape:
+        raise SteepestError(f"E, the mass matrix, must be {states}x{states} like A; it is {_shape(e)}.")
+    balanced = e
+    for axis in (1, 0):  # So that the units of equations and states do not pass for singularity.
+        balanced = balanced / np.abs(balanced).max(axis, keepdims=True).clip(1e-300)
+    if np.linalg.matrix_rank(balanced, rtol=1e-12) < states:
+        raise SteepestError("E, the mass matrix, is singular. Eliminate the algebraic equations first.")
+    return numbers("inv(E) A", np.linalg.solve(e, a)), numbers("inv(E) B", np.linalg.solve(e, b))
 
 
 def weight(name: str, given: Any, size: int, definite: bool) -> Array:
@@ -91,16 +102,14 @@ def numbers(name: str, given: Any) -> Array:
     """A finite float64 copy of a number, a list or a matrix."""
     if given is None:
         raise SteepestError(f"{name} is missing. A linear system needs A, B, Q and R.")
-    if max(getattr(given, "shape", ()), default=0) > MAX_DIMENSION:  # Before a sparse matrix is filled in.
-        raise _too_large(name)
+    _check_size(name, given)  # Before a sparse matrix is filled in.
     try:
         values = np.asarray(given.toarray() if hasattr(given, "toarray") else given)
     except ValueError as error:
         raise SteepestError(f"The rows of {name} must all have the same length.") from error
     if values.dtype.kind not in "biuf" or values.ndim > 2 or not values.size:
         raise SteepestError(f"{name} must be a real number, a list of them, or a list of rows; not {given!r:.60}.")
-    if max(values.shape, default=0) > MAX_DIMENSION:
-        raise _too_large(name)
+    _check_size(name, values)
     values = np.array(values, float, order="C")
     if not (np.abs(values) <= _LARGEST).all():
         raise SteepestError(f"{name} must hold finite numbers, none larger than {_LARGEST:g}.")
@@ -113,8 +122,9 @@ def _unitless(matrix: Array) -> Array:
     return matrix / np.outer(size, size)
 
 
-def _too_large(name: str) -> SteepestError:
-    return SteepestError(f"{name} is too large: the limit is {MAX_DIMENSION:,} states and {MAX_DIMENSION:,} inputs.")
+def _check_size(name: str, values: Any) -> None:
+    if max(getattr(values, "shape", ()), default=0) > MAX_DIMENSION:
+        raise SteepestError(f"{name} is too large: the limit is {MAX_DIMENSION:,} states and {MAX_DIMENSION:,} inputs.")
 
 
 def _shape(values: Array) -> str:

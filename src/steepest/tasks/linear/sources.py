@@ -1,8 +1,7 @@
 """Linear systems by name: the built-in ones, and .toml, .npz and .mat files."""
 
 import inspect
-import tomllib
-import zipfile
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,8 @@ from typing import Any
 import numpy as np
 
 from steepest.core.errors import SteepestError, unknown
-from steepest.tasks.linear.matrices import MAX_DIMENSION
+from steepest.tasks.linear import files, matrices, variables
 from steepest.tasks.linear.system import LinearSystem
-
-MAX_FILE_BYTES = 256 * 2**20
 
 _BUILT_IN: dict[str, dict[str, Any]] = {
     # Both are the test problems of Recht (2018); the Laplacian is due to Dean et al.
@@ -37,27 +34,62 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
         "horizon": 100,
     },
 }
-_KEYS = {name.lower(): name for name in inspect.signature(LinearSystem).parameters}
-_ALIASES = {"ts": "dt", "max_episode_steps": "horizon"}
-_OUTPUT_MATRICES = ("c", "d")  # Saved with most models, and of no use to state feedback.
+_KEYS = {name.lower().replace("_", ""): name for name in inspect.signature(LinearSystem).parameters}
+_KEYS |= dict.fromkeys(("ts", "tsample", "tsamp", "sampletime", "samplingtime", "timestep", "deltat"), "dt")
+_KEYS |= {"sampleperiod": "dt", "samplingperiod": "dt", "maxepisodesteps": "horizon"}
 
 
 def from_name(name: str, args: Mapping[str, Any]) -> LinearSystem:
     """`args` replace what the built-in system or the file says."""
-    changes = _arguments(args, "task argument")
     if name in _BUILT_IN:
-        return LinearSystem(**_BUILT_IN[name] | changes)
+        return LinearSystem(**_BUILT_IN[name] | _arguments(args, "task argument"))
     path = Path(name)
-    if path.suffix.lower() not in _READERS:
+    if path.suffix.lower() not in files.READERS:
         raise unknown("task", name, _BUILT_IN)
+    ignored = re.findall(r"\w+", str(args.get("ignore", "")))
+    changes = _arguments({key: value for key, value in args.items() if key != "ignore"}, "task argument")
     try:
-        return LinearSystem(**{"A": None} | _arguments(_read(path), "key") | changes)
+        return _from_file(path, changes, ignored)
     except SteepestError as error:
         raise SteepestError(f"{path}: {error}") from error
 
 
+def _from_file(path: Path, changes: dict[str, Any], ignored: list[str]) -> LinearSystem:
+    # An argument may name a variable of the file, as R=r does.
+    texts = {key: value for key, value in changes.items() if isinstance(value, str) and value.isidentifier()}
+    named = {key: name for key, name in texts.items() if key not in ("continuous", "state_names", "input_names")}
+    content = files.read(path, lambda name: bool(_key(name)) or variables.may_matter(name) or name in named.values())
+    for name in set(named.values()) - content.keys():
+        raise unknown("variable", name, content)
+    changes |= {key: content[name] for key, name in named.items()}
+    content = {name: value for name, value in content.items() if name not in (*ignored, *named.values())}
+    # A .toml file is written for Steepest, so every key must mean something. State feedback needs no C or D.
+    is_toml = path.suffix.lower() == ".toml"
+    own = [name for name in content if name.lower() not in ("c", "d")] if is_toml else _own(content)
+    marks = {name: content[name] for name in own if _key(name) == "dt" and _is_mark(content[name])}
+    kept = {name: content[name] for name in own if name not in marks and _key(name) not in changes}
+    arguments = _arguments(kept, "key") | changes
+    for name, mark in marks.items():
+        if arguments.setdefault("continuous", mark == 0) != (mark == 0):
+            raise SteepestError(f"{name} = {mark} contradicts continuous = {arguments['continuous']}.")
+    for key in (key for key in "ABQR" if key not in arguments):
+        advice = (
+            f"If its {key.lower()} is that matrix, give --env-arg {key}={key.lower()}."
+            if key.lower() in content
+            else f"Save it as a plain matrix, as from MATLAB's ssdata, or give --env-arg {key}=VALUE or {key}=VARIABLE."
+        )
+        raise SteepestError(f"{key} is missing; the file holds {', '.join(list(content)[:12]) or 'nothing'}. {advice}")
+    _check_meaning(arguments, {name: value for name, value in content.items() if name not in own})
+    return LinearSystem(**arguments)
+
+
 def _key(name: str) -> str | None:
-    return _KEYS.get(_ALIASES.get(name.lower(), name.lower()))
+    return _KEYS.get(name.lower().replace("_", ""))
+
+
+def _is_mark(period: Any) -> bool:
+    """As its sample time, MATLAB gives a continuous system 0, and a discrete one with no stated period -1."""
+    return type(period) in (int, float) and period in (0, -1)
 
 
 def _arguments(given: Mapping[str, Any], kind: str) -> dict[str, Any]:
@@ -67,72 +99,45 @@ def _arguments(given: Mapping[str, Any], kind: str) -> dict[str, Any]:
         key = _key(name)
         if key is None:
             raise unknown(kind, name, _KEYS.values())
-        if key in arguments:
+        if key in arguments and not (key == "dt" and np.array_equal(value, arguments[key])):
             raise SteepestError(f"{key} is given twice, as {spelling[key]} and as {name}.")
         arguments[key], spelling[key] = value, name
     return arguments
 
 
-def _read(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise SteepestError("There is no such file.")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise SteepestError(f"The file is larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
+def _own(content: Mapping[str, Any]) -> list[str]:
+    """The arguments among a workspace's variables. Beside A and B, an r is a radius or a reference and not R."""
+    is_lower = {"a", "b"} <= content.keys() and not any(re.fullmatch("[AB]_?[cd]?", name) for name in content)
+    strays = {*"abqre"} if not is_lower else set() if content.keys().isdisjoint("QR") else {*"qre"}
+    if np.ndim(content.get("E")) == 1 and np.iscomplexobj(content["E"]):  # The poles, from [K, S, E] = lqr(...).
+        strays.add("E")
+    keys = {name: _key(name) for name in content if name not in strays and np.size(content[name])}
+    return [name for name, key in keys.items() if key and (key in (name, "dt") or key not in content)]
+
+
+def _check_meaning(arguments: dict[str, Any], others: dict[str, Any]) -> None:
+    """Settle the time base, and refuse what would be dropped."""
+    e, dt = arguments.get("E"), arguments.get("dt")
     try:
-        return _READERS[path.suffix.lower()](path)
-    except SteepestError:
-        raise
-    except Exception as error:  # The parsers answer a damaged file with a dozen kinds of error.
-        raise SteepestError(f"Cannot read it as a {path.suffix.lower()} file: {error}") from error
-
-
-def _read_toml(path: Path) -> dict[str, Any]:
-    content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    return {name: value for name, value in content.items() if name.lower() not in _OUTPUT_MATRICES}
-
-
-def _read_npz(path: Path) -> dict[str, Any]:
-    with zipfile.ZipFile(path) as archive:
-        sizes = {member.filename.removesuffix(".npy"): member.file_size for member in archive.infolist()}
-    wanted = _wanted(sizes, limit=16 * MAX_DIMENSION**2 + 1024)
-    with np.load(path, allow_pickle=False) as arrays:
-        return {name: _plain(arrays[name]) for name in wanted}
-
-
-def _read_mat(path: Path) -> dict[str, Any]:
-    import scipy.io
-
-    with path.open("rb") as file:
-        if scipy.io.matlab.matfile_version(file)[0] == 2:
-            raise SteepestError("MATLAB's v7.3 format is not supported. Save it with: save(file, '-v7')")
-        shapes = {name: max(shape, default=0) for name, shape, _ in scipy.io.whosmat(file)}
-        wanted = _wanted(shapes, limit=MAX_DIMENSION)
-        content = scipy.io.loadmat(file, variable_names=wanted, squeeze_me=True)
-    return {name: _plain(content[name]) for name in wanted}
-
-
-def _wanted(sizes: Mapping[str, int], limit: int) -> list[str]:
-    """The system's variables. A saved workspace holds many others, which are left unread."""
-    # Where both are there, B is the matrix and b is something else, such as a damping coefficient.
-    wanted = [name for name in sizes if _key(name) == name or (_key(name) and _key(name) not in sizes)]
-    for name in wanted:
-        if sizes[name] > limit:
-            raise SteepestError(f"{name} is too large: the limit is {MAX_DIMENSION:,} states and inputs.")
-    if not any(_key(name) == "A" for name in wanted):
-        raise SteepestError(
-            f"A is missing; the file holds {', '.join(list(sizes)[:12]) or 'nothing'}. "
-            "Save plain matrices under the names A, B, Q and R."
+        a, b = matrices.dynamics(arguments["A"], arguments["B"], e)
+    except SteepestError as error:
+        advice = " If E is something else, give --env-arg ignore=E." if str(error).startswith("E") else ""
+        raise SteepestError(f"{error}{advice}") from error
+    found = variables.unused(others, *b.shape, has_dt=dt is not None)
+    if {"Ad", "Bd"} <= found.keys() and isinstance(dt, int | float) and arguments.get("continuous", True):
+        pairs = zip(matrices.hold(a, b, dt), matrices.dynamics(others["Ad"], others["Bd"]), strict=True)
+        if all(ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-6, 1e-12) for ours, theirs in pairs):
+            arguments["continuous"] = True  # Ad and Bd are A and B, sampled.
+            del found["Ad"], found["Bd"]
+    if found:
+        raise variables.refusal(
+            found,
+            "To use a variable, name it, as in --env-arg E=M. "
+            f"If the system is right without, give --env-arg ignore={','.join(found)}.",
         )
-    return wanted
-
-
-def _plain(value: Any) -> Any:
-    """These formats wrap single numbers in arrays, and MATLAB pads strings to one length."""
-    if not isinstance(value, np.ndarray):
-        return value
-    if value.dtype.kind == "U":
-        return np.char.rstrip(value).ravel().tolist()
-    return value.item() if value.size == 1 else value
-
-
-_READERS = {".toml": _read_toml, ".npz": _read_npz, ".mat": _read_mat}
+    if arguments.get("continuous") is None:
+        raise SteepestError(
+            "It does not say whether the system is continuous or discrete. If it is dx/dt = Ax + Bu, give "
+            f"--env-arg continuous=true{'' if dt else ' --env-arg dt=SECONDS'}. If it is x' = Ax + Bu, give "
+            "--env-arg continuous=false. Or save `continuous` in the file."
+        )

@@ -16,7 +16,7 @@ from steepest.policy.policy import Policy
 from steepest.tasks import lqr
 from steepest.tasks.base import MAX_HORIZON, ArraySimulations, Step, Task
 from steepest.tasks.identity import fingerprint
-from steepest.tasks.linear import assessment, matrices
+from steepest.tasks.linear import assessment, matrices, variables
 from steepest.tasks.policies import as_policy
 
 DIVERGED = 1e6
@@ -31,6 +31,7 @@ class LinearSystem(Task):
 
     Episodes start at x0 + x0_std * N(0, I), or at N(0, I) if neither is given. With `continuous=True` the
     system is dx/dt = Ax + Bu and each input is held for `dt`; the cost and the noise are still per step.
+    With a mass matrix, the left side is E x' or E dx/dt.
     `A` may instead be a python-control or SciPy state-space model, with `B` left out.
     """
 
@@ -50,6 +51,7 @@ class LinearSystem(Task):
         horizon: int | None = None,
         x0: Any = None,
         *,
+        E: Any = None,
         x0_std: Any = None,
         dt: float | None = None,
         continuous: bool | None = None,
@@ -63,15 +65,18 @@ class LinearSystem(Task):
                 raise SteepestError("A state-space model has its own B. Name the costs: LinearSystem(model, Q=, R=).")
             state_names = getattr(A, "state_labels", None) if state_names is None else state_names
             input_names = getattr(A, "input_labels", None) if input_names is None else input_names
-            A, B, (dt, continuous) = A.A, A.B, _time_base(A, dt, continuous)
+            A, B, E, (dt, continuous) = A.A, A.B, _mass_matrix(A, E), _time_base(A, dt, continuous)
         if isinstance(dt, int | float) and dt == 0:  # How MATLAB and python-control mark continuous time.
             raise SteepestError("dt is 0. For a continuous-time system, give continuous=True and a sample time as dt.")
         self.dt = None if dt is None else finite_number("dt", dt, positive=True)
-        self.A, self.B = matrices.dynamics(A, B)
+        self.A, self.B = matrices.dynamics(A, B, E)
         if continuous:
             if self.dt is None:
                 raise SteepestError("A continuous-time system needs a sample time: give dt, in seconds.")
             self.A, self.B = matrices.hold(self.A, self.B, self.dt)
+        self.time_base = "continuous" if continuous else "discrete"
+        self.time_base += f", sampled every {self.dt:g} s" if self.dt else ""
+        self.time_base += "" if E is None else ", with the mass matrix E"
         states, inputs = self.B.shape
         self.Q = matrices.weight("Q", Q, states, definite=False)
         self.R = matrices.weight("R", R, inputs, definite=True)
@@ -150,7 +155,7 @@ class LinearSystem(Task):
     def assess(self, policy: Any) -> dict[str, Any]:
         """How a policy, a `Controller` or a gain matrix compares with the best gains, and whether it is stable."""
         yardsticks = assessment.Yardsticks(self.problem, self.P, self.K, self.best_static_gain, self.has_diverged)
-        return assessment.assess(self, as_policy(policy, self), yardsticks)
+        return {"time_base": self.time_base} | assessment.assess(self, as_policy(policy, self), yardsticks)
 
     def _settling(self) -> int:
         """Four time constants of the best loop. In much less, an unstable gain could have the least cost."""
@@ -202,9 +207,27 @@ def _each_row(rows: Array, matrix: Array) -> Array:
     return (rows[:, None] @ matrix)[:, 0]
 
 
+def _mass_matrix(model: Any, given: Any) -> Any:
+    """A model's E, unless one is given. Whatever else it holds that would change its meaning is refused."""
+    others = {name.lstrip("_"): value for name, value in getattr(model, "__dict__", {}).items()}
+    states, inputs = matrices.dynamics(model.A, model.B)[1].shape
+    if found := variables.unused(others | {"E": None}, states, inputs, has_dt=True):
+        raise variables.refusal(found, "If that is no part of the system, pass the model's A and B themselves.")
+    return getattr(model, "E", None) if given is None else given
+
+
 def _time_base(model: Any, dt: float | None, continuous: bool | None) -> tuple[float | None, bool]:
-    """(dt, continuous). A model's `dt` is 0 or None in continuous time, and True for an unstated period."""
+    """(dt, continuous). A model's `dt` is 0 in continuous time, True for an unstated period, and None if it does
+    not say; but SciPy's is None in continuous time.
+    """
     own = getattr(model, "dt", None)
+    if own is None and any(kind.__module__.startswith("scipy.signal") for kind in type(model).__mro__):
+        own = 0
+    if own is None and continuous is None:
+        raise SteepestError(
+            "The model does not say whether it is continuous or discrete (dt=None). Give continuous=True and a "
+            "sample time as dt if it is dx/dt = Ax + Bu, or continuous=False if it is x' = Ax + Bu."
+        )
     if continuous is not None and own is not None and bool(own) == continuous:
         raise SteepestError(f"The model is {'discrete' if own else 'continuous'}; leave out continuous={continuous}.")
     if not own or own is True:
