@@ -109,7 +109,7 @@ def _own(content: Mapping[str, Any]) -> list[str]:
     """The arguments among a workspace's variables. Beside A and B, an r is a radius or a reference and not R."""
     is_lower = {"a", "b"} <= content.keys() and not any(re.fullmatch("[AB]_?[cd]?", name) for name in content)
     strays = {*"abqre"} if not is_lower else set() if content.keys().isdisjoint("QR") else {*"qre"}
-    if np.ndim(content.get("E")) == 1 and np.iscomplexobj(content["E"]):  # The poles, from [K, S, E] = lqr(...).
+    if np.ndim(content.get("E", 0)) == 1 and np.iscomplexobj(content["E"]):  # The poles, from [K, S, E] = lqr(...).
         strays.add("E")
     keys = {name: _key(name) for name in content if name not in strays and np.size(content[name])}
     return [name for name, key in keys.items() if key and (key in (name, "dt") or key not in content)]
@@ -123,7 +123,7 @@ def _check_meaning(arguments: dict[str, Any], others: dict[str, Any]) -> None:
     except SteepestError as error:
         advice = " If E is something else, give --env-arg ignore=E." if str(error).startswith("E") else ""
         raise SteepestError(f"{error}{advice}") from error
-    found = variables.unused(others, *b.shape, has_dt=dt is not None)
+    found = variables.unused(others, b.shape, has_dt=dt is not None)
     if {"Ad", "Bd"} <= found.keys() and isinstance(dt, int | float) and arguments.get("continuous", True):
         pairs = zip(matrices.hold(a, b, dt), matrices.dynamics(others["Ad"], others["Bd"]), strict=True)
         if all(ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-6, 1e-12) for ours, theirs in pairs):

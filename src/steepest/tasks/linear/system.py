@@ -210,8 +210,7 @@ def _each_row(rows: Array, matrix: Array) -> Array:
 def _mass_matrix(model: Any, given: Any) -> Any:
     """A model's E, unless one is given. Whatever else it holds that would change its meaning is refused."""
     others = {name.lstrip("_"): value for name, value in getattr(model, "__dict__", {}).items()}
-    states, inputs = matrices.dynamics(model.A, model.B)[1].shape
-    if found := variables.unused(others | {"E": None}, states, inputs, has_dt=True):
+    if found := variables.unused(others | {"E": None}, matrices.dynamics(model.A, model.B)[1].shape, has_dt=True):
         raise variables.refusal(found, "If that is no part of the system, pass the model's A and B themselves.")
     return getattr(model, "E", None) if given is None else given
 

@@ -26,9 +26,10 @@ def may_matter(name: str) -> bool:
     return any(re.fullmatch(pattern, name.lower()) for pattern, *_ in _MEANINGS)
 
 
-def unused(others: Mapping[str, Any], states: int, inputs: int, has_dt: bool) -> dict[str, str]:
+def unused(others: Mapping[str, Any], shape_of_b: tuple[int, ...], has_dt: bool) -> dict[str, str]:
     """Those of a system's other variables that could change what A and B mean, and what each may be."""
     found: dict[str, str] = {}
+    states, inputs = shape_of_b
     for name, value in others.items():
         values = np.asarray(value) if isinstance(value, int | float) else value
         if not hasattr(values, "dtype") or values.dtype.kind not in "biuf" or not abs(values).sum():

@@ -1,12 +1,11 @@
 """Loading MuJoCo models, and what their names and numbers say."""
 
 import copy
-import ctypes
 import logging
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -36,7 +35,7 @@ def load_model(source: Any) -> Any:
     try:
         if is_file:
             return mujoco.MjModel.from_xml_path(str(source))
-        return mujoco.MjModel.from_xml_string(source) if isinstance(source, str) else source.compile()
+        return mujoco.MjModel.from_xml_string(source) if isinstance(source, str) else cast(Any, source).compile()
     except ValueError as error:
         raise SteepestError(f"MuJoCo cannot load {source if is_file else 'the model'}: {error}") from error
 
@@ -57,10 +56,10 @@ def physical_constants(model: Any) -> dict[str, Any]:
 
 
 def python_callbacks() -> list[str]:
-    """The physics callbacks that are set to Python functions, which `mujoco.batch` cannot call."""
+    """The physics callbacks that are set to Python functions, which `mujoco.batch` cannot call as it can ctypes'."""
     names = ("act_bias", "act_dyn", "act_gain", "contactfilter", "control", "passive", "sensor")
     found = {f"mjcb_{name}": getattr(mujoco, f"get_mjcb_{name}")() for name in names}
-    return [name for name, callback in found.items() if callback and not isinstance(callback, ctypes._CFuncPtr)]
+    return [name for name, callback in found.items() if callback and not hasattr(callback, "argtypes")]
 
 
 def refuse_python_callbacks() -> None:

@@ -44,7 +44,7 @@ def _parse(model: Any, name: str, span: Any) -> _Range:
     if np.shape(span) != (2,) or not 0 <= span[0] <= span[1] < np.inf or (what == "mass" and span[0] == 0):
         raise SteepestError(f"randomize[{name!r}] must be factors (low, high), such as (0.8, 1.2), not {span!r}.")
     find, lacking = _FIELDS[what]
-    draws = {}
+    draws: Draws = {}
     for field, rows in find(model, target).items():
         values = _array(model, field)
         entries = np.where(values != 0, rows.reshape(rows.shape + (1,) * (values.ndim - rows.ndim)), -1)
@@ -121,7 +121,7 @@ def _friction(model: Any, target: str) -> Draws:
     """One factor for all: a contact takes the larger friction of two, so separate ones would seldom lower it."""
     chosen = _each(model, "geom", model.ngeom, target) >= 0
     pairs = (chosen[model.pair_geom1] | chosen[model.pair_geom2]) & (model.pair_dim > 1)
-    rubs = model.nflex > 0 or any(_rubbing(model, geom).any() for geom in np.flatnonzero(chosen))
+    rubs = model.nflex > 0 or any(_rubbing(model, geom).any() for geom in np.flatnonzero(chosen).tolist())
     if is_disabled(model, "CONTACT", "CONSTRAINT") or not (rubs or pairs.any()):
         return {}
     if model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_OVERRIDE):
