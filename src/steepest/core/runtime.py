@@ -1,22 +1,36 @@
-"""The process-wide settings under which Steepest runs JAX."""
+"""How Steepest runs JAX in a process that it shares with a host program."""
 
 import contextlib
+import contextvars
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from steepest.core.errors import whole_number
+from steepest.core.program_cache import ProgramCache
+
+Function: TypeAlias = Callable[..., Any]
 
 MAX_WORKERS = 1024
+MAX_PROGRAMS = 32  # Each holds megabytes and hundreds of memory maps, of which Linux allows a process 65,530.
 
 # Without these, XLA picks kernels by timing them and adds in any order, so a seed's last bits would vary.
 _REPEATABLE_ON_GPU = {"xla_gpu_autotune_level": 0, "xla_gpu_deterministic_ops": True}
 _FAST_ON_CPU = {"xla_cpu_prefer_vector_width": 512}  # XLA otherwise uses half of an AVX-512 register.
 
 _first_job_decides = False
+
+
+class _Scope(NamedTuple):
+    host_x64: bool
+    views: dict[Any, Any]
+
+
+_scope: contextvars.ContextVar[_Scope | None] = contextvars.ContextVar("scope", default=None)
 
 
 def available_cores() -> int:
@@ -81,7 +95,10 @@ def jax_scope(large: bool = False) -> Iterator[None]:
     jax = _jax()
     config = jax.config
     with contextlib.ExitStack() as settings:
+        settings.callback(_scope.reset, _scope.set(_Scope(_host_x64(), {})))
         settings.enter_context(jax.enable_x64(True))
+        if config.jax_persistent_cache_min_compile_time_secs == 1.0:  # JAX's default would store none of ours.
+            settings.enter_context(jax._src.config.persistent_cache_min_compile_time_secs(0.0))
         if not large and config.jax_default_device is None and "cpu" in (config.jax_platforms or "cpu"):
             settings.enter_context(jax.default_device("cpu"))
         elif config.jax_default_matmul_precision is None:
@@ -90,18 +107,80 @@ def jax_scope(large: bool = False) -> Iterator[None]:
         yield
 
 
-def jit(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """`jax.jit` for an outermost program, called in a `jax_scope`, that gives the same bits each time."""
+def _host_x64() -> bool:
+    scope = _scope.get()
+    return scope.host_x64 if scope else bool(_jax().config.jax_enable_x64)
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.cache
-        def program(on_gpu: bool) -> Any:
-            chosen = os.environ.get("XLA_FLAGS", "")
-            wanted: dict[str, Any] = _REPEATABLE_ON_GPU if on_gpu else _FAST_ON_CPU
-            flags = {name: value for name, value in wanted.items() if name not in chosen}
-            return _jax().jit(function, compiler_options=flags or None, **options)
 
-        return functools.wraps(function)(lambda *arguments: program(has_gpu())(*arguments))
+class Precision(NamedTuple):
+    """How the user's functions are called, in a `jax_scope`: on float64, or as the host program would call them."""
+
+    wide: bool
+    x64: bool
+
+    @classmethod
+    def of_host(cls) -> "Precision":
+        return cls(wide=False, x64=_host_x64())
+
+    def call(self, function: Function, *arguments: Any) -> Any:
+        if self.x64:
+            return function(*arguments)
+        jax = _jax()
+
+        def narrow(leaf: Any) -> Any:
+            is_wide = isinstance(leaf, jax.Array) and str(leaf.dtype) in ("float64", "int64", "uint64")
+            return leaf.astype(f"{leaf.dtype.kind}4") if is_wide else leaf
+
+        arguments = jax.tree.map(narrow, arguments)
+        with jax.enable_x64(False):
+            return function(*arguments)
+
+
+WIDE = Precision(wide=True, x64=True)
+
+
+class _Program:
+    """A function compiled for one set of static arguments. JAX frees the code when this object goes."""
+
+    def __init__(self, function: Function, on_gpu: bool, options: dict[str, Any]) -> None:
+        traces: list[None] = []  # One for each set of shapes, which is compiled apart.
+
+        @functools.wraps(function)
+        def traced(*arguments: Any) -> Any:
+            traces.append(None)
+            with _lock:
+                while sum(len(program.traces) for program in _programs.values()) > MAX_PROGRAMS:
+                    del _programs[next(iter(_programs))]
+            return function(*arguments)
+
+        wanted: dict[str, Any] = _REPEATABLE_ON_GPU if on_gpu else _FAST_ON_CPU
+        flags = {name: value for name, value in wanted.items() if name not in os.environ.get("XLA_FLAGS", "")}
+        self.traces, self.run = traces, _jax().jit(traced, **{"compiler_options": flags or None} | options)
+
+
+_programs: dict[Any, _Program] = {}  # The least recently used come first.
+_lock = threading.RLock()
+
+
+def jit(static_argnums: int | tuple[int, ...] = (), **options: Any) -> Callable[[Function], Function]:
+    """`jax.jit` for an outermost program, called in a `jax_scope`, that gives the same bits each time.
+
+    Equal static arguments share a program. Only the `MAX_PROGRAMS` most recently used stay in memory.
+    """
+    positions = (static_argnums,) if isinstance(static_argnums, int) else static_argnums
+    options["static_argnums"] = positions
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def run(*arguments: Any) -> Any:
+            on_gpu = has_gpu()
+            key = (function, on_gpu, *(arguments[at] for at in positions))
+            with _lock:
+                program = _programs.pop(key, None) or _Program(function, on_gpu, options)
+                _programs[key] = program
+            return program.run(*arguments)
+
+        return run
 
     return decorate
 
@@ -113,18 +192,35 @@ def _jax() -> Any:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
-    _enable_compilation_cache(jax)
+    _keep_constants_apart(jax)
+    _keep_programs_apart(jax)
     return jax
 
 
-def _enable_compilation_cache(jax: Any) -> None:
-    """Keep compiled programs between processes, unless the host has made its own arrangements."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "steepest" / "jax"
-        with contextlib.suppress(OSError):  # A read-only home only costs compilation time.
-            folder.mkdir(parents=True, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", str(folder))
-    # Ours are small programs, which JAX by default would not store.
-    setting = "jax_persistent_cache_min_compile_time_secs"
-    if jax.config.values[setting] == 1.0 and setting.upper() not in os.environ:
-        jax.config.update(setting, 0.0)
+def _keep_constants_apart(jax: Any) -> None:
+    """JAX remembers what it made of a NumPy array by the array's identity, whichever precision is in force.
+
+    So a table that the host's float32 code and our float64 code both use would reach one of them in the other's
+    type. In a `jax_scope`, JAX is shown a view of each array instead. Outside one, nothing changes.
+    """
+    import numpy as np
+
+    dtypes, convert = jax._src.dtypes, jax._src.dtypes.canonicalize_value
+
+    def canonicalize_value(value: Any) -> Any:
+        if type(value) is np.ndarray and (scope := _scope.get()):
+            value, _ = scope.views.setdefault((id(value), jax.config.jax_enable_x64), (value.view(), value))
+        return convert(value)
+
+    dtypes.canonicalize_value = canonicalize_value
+
+
+def _keep_programs_apart(jax: Any) -> None:
+    """What is compiled in a `jax_scope` goes to our cache on disk, unless the host has named a cache for JAX."""
+    ours = ProgramCache(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "steepest" / "jax")
+    caches, hosts = jax._src.compilation_cache, jax._src.compilation_cache._get_cache
+
+    def get_cache(backend: Any) -> Any:
+        return ours if _scope.get() and jax.config.jax_compilation_cache_dir is None else hosts(backend)
+
+    caches._get_cache = get_cache

@@ -13,11 +13,12 @@ from steepest.core.batch import Batch, Episodes
 from steepest.core.runtime import jax_scope, jit
 from steepest.core.trees import Array
 from steepest.policy import normaliser
-from steepest.policy.actors.network import Actor, Weights
+from steepest.policy.actors.base import Actor, Weights
 from steepest.rollouts.base import Rollouts
 from steepest.rollouts.faults import describe_fault, first_fault, is_finite
 from steepest.rollouts.pieces import episode_moments, pad
-from steepest.tasks.plant.task import Episode, Plant
+from steepest.tasks.plant.dynamics import Episode
+from steepest.tasks.plant.task import Plant
 
 
 class Slots(NamedTuple):
@@ -64,6 +65,7 @@ class CompiledRollouts(Rollouts):
         noise: Array | None = None,
         record: bool = False,
         measure: bool = False,
+        info: bool = False,  # A plant's steps carry none.
     ) -> Episodes:
         with jax_scope(self.large):
             played, faults = _play(self.task, actor, record, measure, weights, seeds, limit or self.task.horizon, noise)

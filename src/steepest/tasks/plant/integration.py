@@ -58,13 +58,13 @@ def _rates(xp: Namespace, state: Any, derivative: Any) -> dict[str, Array]:
         own = [name for name in given if name == path or name.startswith(f"{path}.") or not path]
         if not own:
             continue
-        rate = xp.concatenate([xp.ravel(xp.asarray(given.pop(name), xp.float64)) for name in own])
+        rate = xp.concatenate([xp.ravel(xp.asarray(given.pop(name), float)) for name in own])
         name = f"state {path}".strip()
         if rate.size != xp.size(leaf):
             raise SteepestError(f"The Plant's {name} has {xp.size(leaf)} entries, but its derivative has {rate.size}.")
         if xp is not np and xp.asarray(leaf).dtype.kind != "f":
             raise SteepestError(f"The Plant's {name} has a derivative, so reset must give a float: 0.0 rather than 0.")
-        rates[path] = rate.reshape(xp.shape(leaf))
+        rates[path] = (rate if xp is np else rate.astype(xp.result_type(leaf))).reshape(xp.shape(leaf))
     if given:
         raise SteepestError(f"The derivative has the entries {sorted(given)}, which the state lacks.")
     return rates

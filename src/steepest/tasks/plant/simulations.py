@@ -1,31 +1,23 @@
 """Stepping a `Plant` from Python, compiled or not."""
 
-from __future__ import annotations
-
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gymnasium
 import numpy as np
 
 from steepest.core import trees
-from steepest.core.runtime import jax_scope
+from steepest.core.runtime import jax_scope, jit
 from steepest.core.trees import Array
-from steepest.tasks.base import (
-    ArraySimulations,
-    Step,
-)
+from steepest.tasks.base import ArraySimulations, Step
 from steepest.tasks.gym.simulations import Environments
-
-if TYPE_CHECKING:
-    from steepest.tasks.plant.task import Episode, Plant
+from steepest.tasks.plant.dynamics import Dynamics, Episode
 
 
 class PlantEnvironment(gymnasium.Env[Any, Any]):
     """A plant that JAX cannot trace, on the general path."""
 
-    def __init__(self, plant: Plant) -> None:
+    def __init__(self, plant: Dynamics) -> None:
         self._plant = plant
         self.observation_space, self.action_space = plant.observation_space, plant.action_space
 
@@ -44,7 +36,7 @@ class PlantEnvironment(gymnasium.Env[Any, Any]):
 class StepwiseSimulations(Environments):
     """Such environments, with their true states in view."""
 
-    def __init__(self, plant: Plant, count: int) -> None:
+    def __init__(self, plant: Dynamics, count: int) -> None:
         self._plants = [PlantEnvironment(plant) for _ in range(count)]
         super().__init__(list(self._plants), plant.observations, plant.actions, owned=True)
 
@@ -62,23 +54,23 @@ class StepwiseSimulations(Environments):
 class PlantSimulations(ArraySimulations):
     """A compiled plant stepped from Python, for controllers that JAX cannot trace and for evaluation."""
 
-    def __init__(self, plant: Plant, count: int) -> None:
+    def __init__(self, plant: Dynamics, count: int) -> None:
         import jax
 
         self._plant, self._seeds, self._leaves = plant, np.zeros(count, np.uint64), jax.tree.leaves
-        episodes, _ = _batched(plant, "begin", self._seeds)
+        episodes, _ = _run(_begin, plant, self._seeds)
         self._structure: Any = jax.tree.structure(episodes)
         self._store(episodes)
 
     def reset(self, slots: Array, seeds: Array) -> Array:
         self._seeds[slots] = seeds
-        episodes, observations = _batched(self._plant, "begin", self._seeds)
+        episodes, observations = _run(_begin, self._plant, self._seeds)
         for rows, fresh in zip(self.state.values(), self._leaves(episodes), strict=True):
             rows[slots] = np.asarray(fresh)[slots]
         return np.asarray(observations)[slots]
 
     def step(self, actions: Array, running: Array | None) -> Step:
-        episodes, *step = _batched(self._plant, "advance", self._episodes(), actions.astype(self._plant.actions.dtype))
+        episodes, *step = _run(_advance, self._plant, self._episodes(), actions.astype(self._plant.actions.dtype))
         self._store(episodes)
         return Step(*map(np.array, step))
 
@@ -92,21 +84,22 @@ class PlantSimulations(ArraySimulations):
         self.state = {str(index): np.array(rows) for index, rows in enumerate(self._leaves(episodes))}
 
 
-def _batched(plant: Plant, name: str, *arguments: Any) -> Any:
+def _run(program: Any, *arguments: Any) -> Any:
     with jax_scope():
-        return _compile_batched(plant)[name](*arguments)
+        return program(*arguments)
 
 
-@functools.lru_cache(maxsize=8)
-def _compile_batched(plant: Plant) -> dict[str, Callable[..., Any]]:
+@jit(static_argnums=0)
+def _begin(plant: Dynamics, seeds: Array) -> Any:
     import jax
 
-    def begin(seed: Array) -> Any:
-        episode = plant.begin(jax.numpy, seed)
-        return episode, plant.see(jax.numpy, episode)
+    episodes = jax.vmap(functools.partial(plant.begin, jax.numpy))(seeds)
+    return episodes, jax.vmap(functools.partial(plant.see, jax.numpy))(episodes)
 
-    def advance(episode: Episode, action: Array) -> Any:
-        episode, reward, terminated = plant.advance(jax.numpy, episode, action)
-        return episode, plant.see(jax.numpy, episode), reward, terminated
 
-    return {"begin": jax.jit(jax.vmap(begin)), "advance": jax.jit(jax.vmap(advance))}
+@jit(static_argnums=0)
+def _advance(plant: Dynamics, episodes: Episode, actions: Array) -> Any:
+    import jax
+
+    episodes, *outcome = jax.vmap(functools.partial(plant.advance, jax.numpy))(episodes, actions)
+    return episodes, jax.vmap(functools.partial(plant.see, jax.numpy))(episodes), *outcome

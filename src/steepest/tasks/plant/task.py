@@ -5,48 +5,36 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, Self
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from steepest.core import seeds, tracing, trees
+from steepest.core import tracing
 from steepest.core.errors import SteepestError, finite_number, whole_number
-from steepest.core.runtime import jax_scope
+from steepest.core.runtime import Precision, jax_scope
 from steepest.core.trees import Array, Namespace
 from steepest.policy.spaces import element_names
-from steepest.tasks.base import (
-    MAX_HORIZON,
-    Simulations,
-    Task,
-    Termination,
-    checked_termination,
-)
+from steepest.tasks.base import MAX_HORIZON, Simulations, Task, Termination, checked_termination
 from steepest.tasks.gym.task import EnvironmentTask
 from steepest.tasks.identity import fingerprint
+from steepest.tasks.plant.dynamics import Dynamics, StepFunction
 from steepest.tasks.plant.integration import sampled_step
 from steepest.tasks.plant.simulations import PlantEnvironment, PlantSimulations, StepwiseSimulations
 
-StepFunction: TypeAlias = Callable[[Any, Any, Array], tuple[Any, Array, Array]]
 
-
-class Episode(NamedTuple):
-    """A plant's episode in flight. Each step's keys derive from the seed and the time."""
-
-    state: Any
-    seed: Array
-    time: Array
-
-
-class Plant(Task):
+class Plant(Dynamics):
     """A system in physical units, written for one episode with `jax.numpy`.
 
     `reset(key) -> state` gives any nesting of arrays; `step(state, action, key) -> (state, reward,
-    terminated)`; `observe(state, key)` defaults to the whole state. Floats are float64. `horizon` is in
-    steps. `termination` says what ending early means: a "failure" never beats surviving, whereas with
-    "goal" or "neutral" the rewards alone decide. Functions that JAX cannot trace are run step by step in
+    terminated)`; `observe(state, key)` defaults to the whole state. Floats are float64, unless the functions
+    only work in float32. `horizon` is in steps. Functions that JAX cannot trace are run step by step in
     worker processes instead; there, `np.random.default_rng(key)` gives random numbers.
+
+    `termination` says what ending early means: a "failure" never beats surviving, whereas with "goal" or
+    "neutral" the rewards alone decide. If it is not said, ending is taken as a failure, and training stops
+    to ask when the step that ends an episode pays more than ordinary steps.
     """
 
     cheap = True
@@ -115,38 +103,27 @@ class Plant(Task):
 
     @functools.cached_property
     def obstacle(self) -> str | None:
-        """Why this plant cannot be compiled, or None if it can."""
-        return tracing.obstacle(self._first_step, np.uint64(0), np.zeros(self.actions.size, self.actions.dtype))
+        """Why this plant cannot be compiled, or None if it can. Finding out settles its `precision`."""
+        start, own = (np.zeros((), np.uint64), self._probing_action), Precision.of_host()
+        if not tracing.obstacle(self._first_step, *start):
+            return None
+        found = tracing.obstacle(self._in(own)._first_step, *start)
+        self.precision = tracing.precision(lambda tried: self._in(tried)._first_step(*start)) if found else own
+        return found
+
+    def _in(self, precision: Precision) -> Self:
+        plant = copy.copy(self)
+        plant.precision = precision
+        return plant
+
+    @property
+    def _probing_action(self) -> Array:
+        offset, scale = self.actions.units()
+        return np.append(offset + scale / 2, [0] * len(self.actions.logits)).astype(self.actions.dtype)
 
     @functools.cached_property
     def traceable(self) -> bool:
         return self.obstacle is None
-
-    def begin(self, xp: Namespace, seed: Array) -> Episode:
-        state = self.reset(_key(xp, seed, xp.zeros((), xp.uint64)))
-        return Episode(_widen(xp, state), seed, xp.zeros((), xp.uint64))
-
-    def advance(self, xp: Namespace, episode: Episode, action: Array) -> tuple[Episode, Array, Array]:
-        key = _key(xp, episode.seed, 2 * episode.time + 2)
-        result = self.step(episode.state, _widen(xp, self.actions.decode(xp, action)), key)
-        if not (isinstance(result, tuple) and len(result) == 3):
-            raise SteepestError("A Plant's step must return (state, reward, terminated).")
-        reward, terminated = xp.asarray(result[1], xp.float64), xp.asarray(result[2], bool)
-        if reward.size != 1 or terminated.size != 1:
-            raise SteepestError(
-                f"A Plant's reward and terminated must each be one value; their shapes are {reward.shape} "
-                f"and {terminated.shape}."
-            )
-        state = result[0] if xp is np else _conform(result[0], episode.state)
-        return Episode(state, episode.seed, episode.time + 1), reward.reshape(()), terminated.reshape(())
-
-    def see(self, xp: Namespace, episode: Episode) -> Array:
-        return self.observations.flatten(xp, self.sight(xp, episode))
-
-    def sight(self, xp: Namespace, episode: Episode) -> Any:
-        if self.observe is None:
-            return episode.state
-        return self.observe(episode.state, _key(xp, episode.seed, 2 * episode.time + 1))
 
     def _first_sight(self, xp: Namespace, seed: Array) -> Any:
         return self.sight(xp, self.begin(xp, seed))
@@ -167,7 +144,7 @@ class Plant(Task):
         if not self.traceable:
             return self._stepwise
         # Compiled programs are kept by plant, so one whose constants were edited since must become a new plant.
-        traced = tracing.digest(self._first_step, np.uint64(0), np.zeros(self.actions.size, self.actions.dtype))
+        traced = tracing.digest(self._first_step, np.uint64(0), self._probing_action)
         versions = self._versions
         return versions.setdefault((traced, self.horizon, self.termination), copy.copy(self) if versions else self)
 
@@ -189,9 +166,7 @@ class Plant(Task):
         """False when the functions drive one simulator kept outside the state, which episodes cannot share."""
         twins = StepwiseSimulations(self, 2)
         twins.reset(np.arange(2), np.zeros(2, np.uint64))
-        offset, scale = self.actions.units()
-        action: Array = np.append(offset + scale / 2, [0] * len(self.actions.logits)).astype(self.actions.dtype)
-        step = twins.step(np.stack([action, action]), None)
+        step = twins.step(np.stack([self._probing_action] * 2), None)
         first, second = np.column_stack([step.observation, step.reward])
         return np.array_equal(first, second, equal_nan=True)
 
@@ -202,51 +177,6 @@ class Plant(Task):
 @functools.cache
 def _announce(message: str) -> None:
     logging.getLogger("steepest").warning(message)
-
-
-def _key(xp: Namespace, seed: Array, counter: Array) -> Array:
-    """A raw JAX key, which `np.random.default_rng` accepts as well."""
-    bits = seeds.derive(xp.reshape(seed, (1,)), xp.reshape(counter, (1,)))
-    return (bits >> np.array([32, 0], np.uint64)).astype(xp.uint32)
-
-
-def _widen(xp: Namespace, tree: Any) -> Any:
-    """Floats as float64, so that a small change to a large quantity is not rounded away."""
-
-    def widen(leaf: Any) -> Any:
-        is_float = isinstance(leaf, float) or getattr(getattr(leaf, "dtype", None), "kind", "") == "f"
-        if xp is np and hasattr(leaf, "at"):  # A JAX array stays one, since the user's step may rely on that.
-            return leaf.astype(float) if is_float else leaf
-        return xp.asarray(leaf, xp.float64)[()] if is_float else leaf if xp is np else xp.asarray(leaf)
-
-    if xp is np:
-        return trees.map_leaves(lambda _, leaf: widen(leaf), tree)
-    import jax
-
-    return jax.tree.map(widen, tree)
-
-
-def _conform(state: Any, before: Any) -> Any:
-    """`state` with the types of `before`, as a compiled loop requires."""
-    import jax
-
-    def conform(path: Any, old: Array, new: Any) -> Array:
-        new, name = jax.numpy.asarray(new), f"state{jax.tree_util.keystr(path)}"
-        if new.shape != old.shape and not new.size == old.size == 1:  # A one-element action often spreads so.
-            raise SteepestError(f"The Plant's {name} has shape {old.shape} from reset but {new.shape} from step.")
-        if new.dtype.kind == "f" and old.dtype.kind != "f":
-            raise SteepestError(
-                f"The Plant's {name} is {old.dtype} from reset but a float from step. "
-                "In reset, write it as a float: 0.0 rather than 0."
-            )
-        return new.astype(old.dtype).reshape(old.shape)
-
-    structure: Any = jax.tree.structure
-    if structure(state) != structure(before):
-        raise SteepestError(
-            f"The Plant's reset gives a state like {structure(before)}, but its step gives {structure(state)}."
-        )
-    return jax.tree_util.tree_map_with_path(conform, before, state)
 
 
 def _space_of(sight: Any) -> gymnasium.Space[Any]:
