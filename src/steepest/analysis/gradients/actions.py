@@ -1,5 +1,6 @@
 """Estimators that perturb the actions: the learners' own weights and score gradient, at a fixed policy."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -26,6 +27,7 @@ _LAMBDA = 0.95
 _CRITIC_ROWS = 16_384
 _CRITIC_WIDTH = 64
 _CRITIC_STEP_SIZES = (3e-3,) * 10 + (3e-4,) * 3  # One for each epoch.
+_jit = functools.partial(jit, compiler_options=None)  # Training's wider vectors would change the critic's rounding.
 
 ValueFunction: TypeAlias = Callable[[Array, Array], Array]  # Of rows of inputs, and their ages.
 
@@ -159,7 +161,7 @@ def _blocks(*columns: Array) -> Iterator[list[Array]]:
         yield block
 
 
-@jit(static_argnums=0)
+@_jit(static_argnums=0)
 def _weights(weightings: tuple[Weighting, ...], batch: Batch, values: dict[float, Array]) -> Array:
     def weigh(weighting: Weighting) -> Array:
         here = values.get(weighting.gamma, jnp.zeros_like(batch.reward))
@@ -168,15 +170,15 @@ def _weights(weightings: tuple[Weighting, ...], batch: Batch, values: dict[float
     return jnp.stack([weigh(weighting) for weighting in weightings])
 
 
-_values = jit()(critic.values)
+_values = _jit()(critic.values)
 
 
-@jit()
+@_jit()
 def _epoch(fitted: critic.Critic, x: Array, targets: Array, seed: Array, step_size: float) -> critic.Critic:
     return critic.fit(fitted, x, targets, jnp.ones(len(x), bool), seed, 1, 256, step_size)
 
 
-@jit(static_argnums=0)
+@_jit(static_argnums=0)
 def _gradients(network: Network, acting: Weights, inputs: Array, actions: Array, weights: Array) -> Array:
     """Σ weight ∇ log π over the rows, for each column of `weights`."""
     x = network.normalise(jnp, inputs, acting.centre[None], acting.gain[None])
