@@ -5,6 +5,7 @@ import tracemalloc
 import cmaes
 import numpy as np
 import pytest
+import scipy.optimize
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -177,6 +178,50 @@ def test_a_lucky_sample_does_not_meet_a_target():
     assert best.value < 0.6
 
 
+@pytest.mark.parametrize(
+    ("f", "target", "evaluations"),
+    [
+        (lambda rng, n: rng.normal(size=n), 0.01, 5000),
+        (lambda rng, n: rng.normal(size=n), 0.01, 150),
+        (lambda rng, n: 1.0 * (rng.random(n) < 0.9), 0.99, 3000),
+        (lambda rng, n: np.where(rng.random(n) < 0.3, np.nan, 5 + rng.normal(size=n)), 0, 1000),
+    ],
+    ids=["many attempts", "few samples", "rare losses", "failures"],
+)
+def test_a_target_out_of_reach_is_seldom_confirmed(f, target, evaluations):
+    rng, method = np.random.default_rng(0), steepest.ES(population=40)
+    runs = [
+        steepest.maximize(lambda x: f(rng, len(x)), [0], 1, method, evaluations, vectorized=True, target=target)
+        for _ in range(50)
+    ]
+    assert sum(run.stopped == "target" for run in runs) <= 3
+    assert np.mean([run.failure_rate for run in runs]) == pytest.approx(0.3 * (target == 0), abs=0.05)
+
+
+def test_a_noisy_target_within_reach_is_confirmed():
+    rng = np.random.default_rng(0)
+    best = steepest.maximize(lambda x: hill(x) + rng.normal(), [0, 0], target=-1)
+    assert best.stopped == "target"
+    assert hill(best.x) > -1
+
+
+@pytest.mark.parametrize(
+    ("x0", "bounds", "expected"),
+    [
+        ([0], [(-1, 2)], [2]),
+        ([0, 0], [(-1, 2), (-3, 4)], [2, 4]),
+        ([0, 0], [(None, 2), (0, None)], [2, 9]),
+        ([2, 3], ([0, 1], [5, 6]), [5, 6]),
+        ([3, 12], scipy.optimize.Bounds([0, 10.5], [5, 20]), [5, 10.5]),
+        ([0, 0, 0], np.array([(-1, 1), (0, 2), (-5, 30)]), [1, 2, 9]),
+        ([[0, 0], [0, 0]], ([-1, -1], [1, 2]), [[1, 2], [1, 2]]),
+    ],
+)
+def test_bounds_are_read_in_the_one_way_that_fits(x0, bounds, expected):
+    best = steepest.maximize(lambda x: -((x - 9) ** 2).sum(), x0, evaluations=2000, bounds=bounds)
+    np.testing.assert_allclose(best.x, expected, atol=0.01)
+
+
 def test_the_start_stands_when_nothing_beats_it():
     np.testing.assert_array_equal(steepest.maximize(hill, PEAK, evaluations=50).x, PEAK)
 
@@ -203,6 +248,10 @@ def test_matrices_keep_their_shape_and_zero_sigma_holds_an_element():
         ({"sigma": [1, 1, 1]}, "shape"),
         ({"bounds": (1, 2)}, "within the bounds"),
         ({"bounds": 1}, "pair"),
+        ({"bounds": [(0, 1)] * 3}, "pair"),
+        ({"x0": [3, 12], "bounds": [(0, 10), (5, 20)]}, r"two ways.*Bounds\(\[0.0, 5.0\], \[10.0, 20.0\]\)"),
+        ({"x0": [3, 12], "bounds": np.array([(0, 10), (5, 20)])}, "two ways"),
+        ({"bounds": [(-5, -1), (1, 5)]}, "two ways"),
         ({"evaluations": 5}, "at least 12"),
         ({"f": 1}, "function"),
         ({"f": lambda x: x}, "one number for each point"),

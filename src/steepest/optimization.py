@@ -1,5 +1,6 @@
 """The searches, on any function of a vector: `maximize`, and `search` for ask and tell."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -16,11 +17,13 @@ from steepest.methods.registry import METHODS, settings_for
 from steepest.methods.search.noise import next_rounds
 from steepest.methods.search.settings import SearchMethod
 
-Bounds: TypeAlias = tuple[Any, Any]
+Bounds: TypeAlias = Any
+"""(low, high); or as in SciPy, a (low, high) pair for each element, or a `scipy.optimize.Bounds`."""
 
 _CLOSING_SHARE = 0.04  # Of the evaluations, kept back to choose the answer and to measure it.
 _CLOSING_RANGE = (4, 1000)
 _AGREEING = 8  # This many equal values at a point show that f has no noise there.
+_RISK = 0.025  # Of confirming a target that is not met, over all attempts together.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Maximum:
         error: The standard error of that mean; 0 when f repeats itself.
         evaluations: The points at which f was called, repeats included.
         stopped: Why it ended: "budget" or "target".
+        failure_rate: The share of those fresh evaluations that were not finite, and that `value` leaves out.
     """
 
     x: Array
@@ -39,6 +43,7 @@ class Maximum:
     error: float
     evaluations: int
     stopped: str
+    failure_rate: float = 0.0
 
 
 def search(
@@ -50,7 +55,8 @@ def search(
         x0: Where to start: an array of any shape.
         sigma: The size of a first step, for all elements or for each. An element with 0 stays fixed.
         method: "cma", "es", "ars", "fd", "ga" or "uniform"; or settings such as `CMA(population=50)`.
-        bounds: (low, high), each a number, an array or None. No point outside them is ever asked for.
+        bounds: (low, high), each a number, an array or None; a (low, high) pair for each element, as in SciPy;
+            or a `scipy.optimize.Bounds`. No point outside them is ever asked for.
     """
     settings = settings_for(method)
     if not isinstance(settings, SearchMethod):
@@ -99,10 +105,9 @@ def maximize(
         raise SteepestError(f"{budget:,} evaluations are too few: give {searcher.settings.name} at least {least:,}.")
     objective = _Objective(f, vectorized)
     first = objective.repeat(searcher.x, 2)
-    noisy = len(first) == 2 and not is_flat(np, first)
-    best, record, rounds, confirm_from = searcher.x, first.max(initial=-math.inf), 1.0, 0
+    best, record, rounds, confirm_from, attempt = searcher.x, first.max(initial=-math.inf), 1.0, 0, 1
     while (affordable := (budget - closing - objective.count) // searcher.population) > 0:
-        points, repeats = searcher.ask(), min(2 * round(rounds) if noisy else 1, affordable)
+        points, repeats = searcher.ask(), min(2 * round(rounds) if objective.noise else 1, affordable)
         measured = np.column_stack([objective(points) for _ in range(repeats)])
         values = measured[:, 0]
         if repeats > 1:
@@ -111,17 +116,20 @@ def maximize(
                 next_rounds(rounds, measured),
             )
         searcher.tell(values)
+        objective.note_ties(measured[:, 0])
         if values.max() > record:
             best, record = points[values.argmax()], values.max()
         if values.max() >= goal and confirm_from <= objective.count <= budget - 2 * closing:
-            found = _settle(objective, points[values.argmax()], values.max(), searcher.x, min(closing, 100))
-            if found.value - 2 * found.error >= goal:
-                return dataclasses.replace(found, stopped="target")
+            found = _settle(
+                objective, points[values.argmax()], values.max(), searcher.x, min(closing, 100), goal, attempt
+            )
+            if found.stopped == "target":
+                return found
+            attempt += 1
             confirm_from = objective.count + 10 * min(closing, 100)  # Lucky samples must not use up the budget.
     if record == -math.inf:
         raise SteepestError(f"f gave no finite value in {objective.count:,} evaluations. Try another x0 or sigma.")
-    found = _settle(objective, best, record, searcher.x, closing)
-    return dataclasses.replace(found, stopped="target") if found.value - 2 * found.error >= goal else found
+    return _settle(objective, best, record, searcher.x, closing, goal, attempt)
 
 
 class _Objective:
@@ -129,6 +137,12 @@ class _Objective:
 
     def __init__(self, f: Callable[[Array], Any], vectorized: bool) -> None:
         self._f, self._vectorized, self.count = f, vectorized, 0
+        self.noise = 0.0  # The widest gap yet between values at one point.
+        self.coarse: bool | None = None  # Whether f takes few values, as a count does, so that noise too may repeat.
+
+    def note_ties(self, generation: Array) -> None:
+        if self.coarse is None:
+            self.coarse = len(np.unique(generation)) < len(generation)
 
     def __call__(self, points: Array) -> Array:
         given = points.copy()  # f may overwrite its argument.
@@ -139,28 +153,46 @@ class _Objective:
         self.count += len(points)
         return np.where(np.isfinite(values), values, -math.inf).ravel()
 
-    def repeat(self, x: Array, times: int) -> Array:
+    def repeat(self, x: Array, times: int, *earlier: float) -> Array:
         """The finite ones of `times` values at x."""
         values = self(np.repeat(x[None], times, axis=0))
-        return values[np.isfinite(values)]
+        values = values[np.isfinite(values)]
+        if len(values) and not is_flat(np, seen := np.append(values, earlier)):
+            self.noise = max(self.noise, float(np.ptp(seen)))
+        return values
 
 
-def _settle(objective: _Objective, best: Array, record: float, centre: Array, allowance: int) -> Maximum:
+def _settle(
+    objective: _Objective, best: Array, record: float, centre: Array, allowance: int, goal: float, attempt: int
+) -> Maximum:
     """Choose between the best sample and the search's centre, and measure the choice, in `allowance` evaluations."""
     limit, tries = objective.count + allowance, min(allowance // 4, _AGREEING)
-    again = objective.repeat(best, tries)
-    if len(again) == tries and is_flat(np, np.append(again, record)):
+    proof = allowance // 2 if objective.coarse and not objective.noise else tries
+    if len(objective.repeat(best, proof, record)) == proof and not objective.noise:
         values = objective.repeat(centre, tries)
-        better = len(values) == tries and values.min() > record and is_flat(np, values)
-        x, value = (centre, values[0]) if better else (best, record)
-        return Maximum(x, float(value), 0.0, objective.count, "budget")
+        better = len(values) == tries and values.min() > record
+        if not objective.noise:
+            x, value = (centre, values[0]) if better else (best, record)
+            return Maximum(x, float(value), 0.0, objective.count, "target" if value >= goal else "budget")
     # The record was partly luck, so the centre stands unless the sample is clearly better afresh.
     tries = (limit - objective.count) // 3
     (sample, sample_error), (middle, middle_error) = (_mean(objective.repeat(x, tries)) for x in (best, centre))
     margin = np.nan_to_num(math.hypot(sample_error, middle_error))
-    x = best if sample > middle + margin else centre
-    value, error = _mean(objective.repeat(x, limit - objective.count))
-    return Maximum(x, value if value > -math.inf else math.nan, error, objective.count, "budget")
+    x, tries = best if sample > middle + margin else centre, limit - objective.count
+    values = objective.repeat(x, tries)
+    value, error = _mean(values)
+    if len(values) > 1 and is_flat(np, values):  # By luck, if f is noisy: so few could well miss a rare outcome.
+        error = 2 * objective.noise / len(values)
+    met = value >= goal and len(values) == tries and value - _t_quantile(tries, attempt) * error >= goal
+    value = value if len(values) else math.nan
+    return Maximum(x, value, error, objective.count, "target" if met else "budget", 1 - len(values) / tries)
+
+
+def _t_quantile(samples: int, attempt: int) -> float:
+    """How many standard errors confirm a target. The attempts' risks, 1/2, 1/6, 1/12, ... of the whole, sum to it."""
+    import scipy.special
+
+    return -float(scipy.special.stdtrit(samples - 1, _RISK / (attempt * (attempt + 1))))
 
 
 def _mean(values: Array) -> tuple[float, float]:
@@ -170,14 +202,40 @@ def _mean(values: Array) -> tuple[float, float]:
 
 
 def _limits(bounds: Bounds | None, x0: Array) -> tuple[Array, Array]:
-    if bounds is not None and not (isinstance(bounds, tuple | list | np.ndarray) and len(bounds) == 2):
-        raise SteepestError("bounds must be the pair (low, high), each a number, an array like x0, or None.")
-    least, most = (None, None) if bounds is None else bounds
-    low = _numbers("The lower bound", -np.inf if least is None else least, x0.shape)
-    high = _numbers("The upper bound", np.inf if most is None else most, x0.shape)
-    if not ((low <= x0) & (x0 <= high)).all():
-        raise SteepestError("x0 must lie within the bounds, which are the pair (low, high).")
-    return low, high
+    """Two rows of two can be (low, high) or a pair for each element. The reading that holds x0 is the one meant."""
+    if bounds is None or hasattr(bounds, "lb"):
+        readings = [(getattr(bounds, "lb", None), getattr(bounds, "ub", None))]
+    else:
+        rows = list(bounds) if np.iterable(bounds) else []
+        readings = [tuple(rows)] if len(rows) == 2 else []
+        if len(rows) == x0.size and all(np.iterable(row) and len(row) == 2 for row in rows):
+            readings.append(tuple(np.array(side, object).reshape(x0.shape) for side in zip(*rows, strict=True)))
+    boxes = []
+    for low, high in readings:
+        with contextlib.suppress(SteepestError):
+            boxes.append(np.stack([_side(low, -np.inf, x0.shape), _side(high, np.inf, x0.shape)]))
+    if not boxes:
+        raise SteepestError(
+            f"bounds must be the pair (low, high), each a number, None or an array that fits x0's shape {x0.shape}; "
+            "or one such pair of numbers for each element."
+        )
+    holding = [box for box in boxes if ((box[0] <= x0) & (x0 <= box[1])).all()]
+    if not holding:
+        raise SteepestError("x0 must lie within the bounds.")
+    # A list of tuples is how SciPy's pairs are written, so there x0 may just as well be the mistake.
+    like_scipy = isinstance(bounds, list) and isinstance(bounds[0], tuple) and (boxes[-1][0] < boxes[-1][1]).all()
+    if not np.array_equal(holding[0], (boxes if like_scipy else holding)[-1]):
+        sides, pairs = (f"scipy.optimize.Bounds({low.tolist()}, {high.tolist()})" for low, high in boxes)
+        raise SteepestError(
+            f"These bounds can be read in two ways. For a (low, high) pair for each element, give bounds={pairs}. "
+            f"For the lower bounds and then the upper ones, give bounds={sides}."
+        )
+    return holding[0][0], holding[0][1]
+
+
+def _side(given: Any, infinity: float, shape: tuple[int, ...]) -> Array:
+    values = np.array(given, object)
+    return _numbers("A bound", np.where(np.equal(values, np.array(None)), infinity, values).tolist(), shape)
 
 
 def _numbers(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Array:
