@@ -1,0 +1,332 @@
+"""A closed loop as one map w ↦ F(w), with w = (plant state, controller memory, observation, action).
+
+Equilibria are its fixed points. With the observation and the action as entries of their own, the Jacobian holds
+the plant's and the controller's slopes apart, so that the loop can be broken at either.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from steepest.core import seeds
+from steepest.core.errors import SteepestError
+from steepest.core.runtime import jax_scope, jit
+from steepest.core.trees import Array, Namespace
+from steepest.policy.actors.base import Actor, Weights
+from steepest.policy.spaces import Actions, Space
+from steepest.tasks.base import Task
+from steepest.tasks.linear.system import LinearSystem
+from steepest.tasks.plant.task import Plant
+
+MAX_ENTRIES = 1000
+_DIVERGED = 1e12
+
+
+class Points(NamedTuple):
+    """A row for each pair of a candidate and a scenario."""
+
+    w: Array
+    params: Array
+    episode: Any  # Holds what is not in w: integers, flags, and arrays that a step leaves alone.
+
+    def take(self, rows: Array) -> "Points":
+        import jax
+
+        taken: Points = jax.tree.map(lambda field: field[rows], self)
+        return taken
+
+
+class Image(NamedTuple):
+    following: Points
+    reward: Array
+    terminated: Array
+    jacobian: Array  # Of (F, reward) by w; None unless asked for.
+
+
+def obstacle(task: Task, actor: Actor) -> str | None:
+    """Why this task and actor can have no margins, or None if they may. It compiles nothing."""
+    if not isinstance(task, Plant | LinearSystem):
+        return f"{task.label} is neither a Plant nor a LinearSystem, so its equations are not known"
+    if not all(leaf.kind == "Box" and leaf.dtype.startswith("float") for leaf in task.actions.leaves):
+        return "the actions are discrete, so the loop has no derivative"
+    if actor.is_users and actor.controller is None:
+        return "a plain function's memory is hidden. Wrap the law in a Controller"
+    if isinstance(task, Plant) and not task.traceable:
+        return f"the plant cannot be differentiated: {task.obstacle}"
+    size = len(task.A) if isinstance(task, LinearSystem) else Loop(task, actor).parts[0].stop
+    if (size := size + actor.blank(np, 1).size + task.observations.size + task.actions.size) > MAX_ENTRIES:
+        return f"the loop has {size:,} states and signals, and the limit is {MAX_ENTRIES:,}"
+    return None
+
+
+def as_plant(task: Any) -> Any:
+    if isinstance(task, Plant):
+        return task.fastest()
+
+    def reset(key: Array) -> Array:
+        return task.x0 + task.x0_std * seeds.normal(key.__array_namespace__(), key[0].astype(np.uint64), len(task.A))
+
+    def step(x: Array, u: Array, key: Array) -> tuple[Array, Array, bool]:
+        return task.A @ x + task.B @ u, -x @ task.Q @ x, False
+
+    return Plant(reset, step, task.action_space, task.horizon, dt=task.dt)
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """Call its methods in a `jax_scope`."""
+
+    plant: Plant
+    actor: Actor
+
+    @functools.cached_property
+    def parts(self) -> list[slice]:
+        """Where the state, the memory, the observation and the action lie in w."""
+        sizes = self.actor.blank(np, 1).size, self.plant.observations.size, self.plant.actions.size
+        ends = np.cumsum([0, sum(self._moving.values()), *sizes]).tolist()
+        return list(map(slice, ends, ends[1:]))
+
+    @functools.cached_property
+    def block(self) -> int:
+        """Rows in each call of a program: one shape compiles once, and gives every row the same bits."""
+        return int(np.clip(2**19 // self.parts[-1].stop ** 2, 1, 64))
+
+    def play(self, weights: Weights, scenarios: Array, driven: Array) -> tuple[Points, Points, Array, Array]:
+        """Each episode after its first step and before its last, its mean w, and whether its action ever changed.
+
+        Once an episode has failed, the `driven` entries stay put while its clocks run on.
+        """
+        if self._traceable:
+            first, last = self._in_blocks(functools.partial(_play, self, weights._replace(params=None), driven),
+                                          weights.params, scenarios)  # fmt: skip
+        else:
+            first = last = self._in_blocks(functools.partial(_begin, self), weights.params, scenarios)
+            for step in range(self._steps):
+                chosen = self._host_law(weights, last.at, False)[0]
+                last = self._in_blocks(functools.partial(_tick, self, driven), last, chosen)
+                first = first if step else last
+        return first.at, last.at, last.total / self._steps, last.varied
+
+    def image(self, weights: Weights, at: Points, slopes: bool = True) -> Image:
+        """F and its Jacobian, with every random draw at its median."""
+        x, memory, y, u = self.parts
+        program = functools.partial(_image, self, slopes, weights._replace(params=None))
+        episode, terminated, (moved, by_plant), law = self._in_blocks(program, at)
+        chosen, by_law = law or self._host_law(weights, at, slopes)
+        plants, laws, jacobian = np.r_[x, y, u.stop], np.r_[memory, u], None
+        values = np.empty((len(moved), u.stop + 1))
+        values[:, plants], values[:, laws] = moved, chosen
+        if slopes:
+            jacobian = np.zeros((len(moved), u.stop + 1, u.stop))
+            jacobian[:, plants, x], jacobian[:, plants, u] = by_plant[..., x], by_plant[..., x.stop :]
+            jacobian[:, laws, memory.start : y.stop] = by_law
+        following = Points(values[:, :-1], at.params, at.episode._replace(state=episode.state))
+        return Image(following, values[:, -1], terminated, jacobian)
+
+    def pack(self, episode: Any) -> Array:
+        import jax
+
+        leaves = jax.tree.leaves(episode.state)
+        return jax.numpy.concatenate([np.zeros(0), *(leaves[index].ravel() for index in self._moving)])
+
+    def unpack(self, x: Array, episode: Any) -> Any:
+        import jax
+
+        (leaves, structure), at = jax.tree.flatten(episode.state), 0
+        for index, size in self._moving.items():
+            leaves[index], at = x[at : at + size].reshape(leaves[index].shape).astype(leaves[index].dtype), at + size
+        return episode._replace(state=jax.tree.unflatten(structure, leaves))
+
+    def law(self, xp: Namespace, weights: Weights, given: Array) -> Array:
+        """From (memory, observation) to (next memory, action)."""
+        actor, size = self._precise, self.plant.observations.size
+        memory, y = given[None, :-size], given[None, -size:]
+        _, action, memory = actor.act(xp, actor.bind(xp, weights), actor.inputs(xp, y, memory), memory, None)
+        return xp.concatenate([memory[0], action[0]], dtype=float)
+
+    @property
+    def _steps(self) -> int:
+        return max(self.plant.horizon - 1, 1)
+
+    @functools.cached_property
+    def _traceable(self) -> bool:
+        return self.actor.traceable
+
+    @functools.cached_property
+    def _precise(self) -> Actor:
+        """The user's law with float64 actions, since rounding them would ruin its differences."""
+
+        def wide(space: Space) -> Space:
+            return dataclasses.replace(space, dtype="float64", children=tuple(map(wide, space.children)))
+
+        return self.actor.on(self.actor.observations, Actions(wide(self.actor.actions.space)), False)
+
+    @functools.cached_property
+    def _moving(self) -> dict[int, int]:
+        """The size of each float array in the state that a step may change, by its place among the leaves."""
+        import jax
+
+        plant, jnp = self.plant, jax.numpy
+        with jax_scope():
+            episode = jax.eval_shape(functools.partial(plant.begin, jnp), np.uint64(0))
+            action = np.zeros(plant.actions.size)
+            program = jax.make_jaxpr(lambda now, u: plant.advance(jnp, now, u)[0].state)(episode, action).jaxpr
+        leaves = enumerate(zip(jax.tree.leaves(episode.state), program.invars, program.outvars, strict=False))
+        return {
+            at: leaf.size
+            for at, (leaf, old, new) in leaves
+            if jnp.issubdtype(leaf.dtype, np.floating) and old is not new
+        }
+
+    def _in_blocks(self, program: Callable[..., Any], *rows: Any) -> Any:
+        import jax
+
+        count = len(jax.tree.leaves(rows)[0])
+        blocks = np.arange(count + -count % self.block).reshape(-1, self.block) % count
+        results = [jax.device_get(program(*jax.tree.map(operator.itemgetter(block), rows))) for block in blocks]
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
+
+    def _host_law(self, weights: Weights, at: Points, slopes: bool) -> tuple[Array, Array]:
+        """A law that JAX cannot trace. Where its forward and backward differences disagree, it has no slope."""
+        given = at.w[:, self.parts[1].start : self.parts[2].stop]
+
+        def call(params: Array, point: Array) -> Array:
+            try:
+                return self.law(np, weights._replace(params=params), point)
+            except SteepestError:
+                raise
+            except (ArithmeticError, ValueError, IndexError):  # Newton's method has left the law's domain.
+                return np.full(len(point) - self.plant.observations.size + self.plant.actions.size, np.nan)
+
+        values = np.array(list(map(call, at.params, given)))
+        if not slopes:
+            return values, None
+        sides = []
+        for sign in (1, -1):
+            steps = given + sign * 1e-6 * (1 + abs(given)) - given
+            moved = [[call(p, z + row) for row in np.diag(h)] for p, z, h in zip(at.params, given, steps, strict=True)]
+            sides.append(((np.array(moved) - values[:, None]) / steps[..., None]).mT)
+        mean = (sides[0] + sides[1]) / 2
+        smooth = abs(sides[0] - sides[1]) <= 1e-3 * (abs(mean).max(axis=2, keepdims=True) + 0.1)
+        return values, np.where(smooth, mean, np.nan)
+
+
+class _Playing(NamedTuple):
+    at: Points
+    total: Array
+    varied: Array
+    stopped: Array
+
+
+@jit(static_argnums=(0,))
+def _begin(loop: Loop, params: Array, scenarios: Array) -> _Playing:
+    return _begun(loop, params, scenarios)
+
+
+def _begun(loop: Loop, params: Array, scenarios: Array) -> _Playing:
+    import jax
+
+    plant, jnp = loop.plant, jax.numpy
+
+    def begin(params: Array, seed: Array) -> _Playing:
+        episode, no = plant.begin(jnp, seed), jnp.zeros((), bool)
+        parts = loop.pack(episode), loop.actor.blank(jnp, 1)[0], plant.see(jnp, episode), loop.actor.units[0][0]
+        w = jnp.concatenate(parts, dtype=float)
+        return _Playing(Points(w, params, episode), 0 * w, no, no)
+
+    begun: _Playing = jax.vmap(begin)(params, scenarios)
+    return begun
+
+
+def _ticked(loop: Loop, driven: Array, now: _Playing, chosen: Array) -> _Playing:
+    import jax
+
+    plant, jnp, (x, _, _, u) = loop.plant, jax.numpy, loop.parts
+
+    def tick(now: _Playing, chosen: Array) -> _Playing:
+        (before, params, episode), (memory, action) = now.at, jnp.split(chosen, [len(chosen) - plant.actions.size])
+        varied = now.varied | ((episode.time > 0) & (action != before[u]).any())
+        episode, _, terminated = plant.advance(jnp, loop.unpack(before[x], episode), action)
+        w = jnp.concatenate([loop.pack(episode), memory, plant.see(jnp, episode), action])
+        stopped = now.stopped | terminated | (driven & ~(abs(w) < _DIVERGED)).any()
+        w = jnp.where(stopped & driven, before, w)
+        return _Playing(Points(w, params, episode), now.total + w, varied, stopped)
+
+    ticked: _Playing = jax.vmap(tick)(now, chosen)
+    return ticked
+
+
+_tick = jit(static_argnums=(0,))(_ticked)
+
+
+@jit(static_argnums=(0,))
+def _play(loop: Loop, weights: Weights, driven: Array, params: Array, scenarios: Array) -> Any:
+    import jax
+
+    def law(at: Points) -> Array:
+        return loop.law(jax.numpy, weights._replace(params=at.params), at.w[loop.parts[1].start : loop.parts[2].stop])
+
+    def step(time: Array, kept: tuple[_Playing, _Playing]) -> tuple[_Playing, _Playing]:
+        first, now = kept
+        now = _ticked(loop, driven, now, jax.vmap(law)(now.at))
+        return jax.lax.cond(time == 0, lambda: now, lambda: first), now
+
+    return jax.lax.fori_loop(0, loop._steps, step, (_begun(loop, params, scenarios),) * 2)
+
+
+@jit(static_argnums=(0, 1))
+def _image(loop: Loop, slopes: bool, weights: Weights, at: Points) -> Any:
+    import jax
+
+    plant, jnp, (x, memory, y, u) = loop.plant, jax.numpy, loop.parts
+
+    def differentiated(function: Callable[[Array], Any], z: Array) -> Any:
+        # Forward mode, which unlike reverse mode passes through a while loop.
+        return jax.jacfwd(function, has_aux=True)(z) if slopes else (None, function(z)[1])
+
+    def image(at: Points) -> Any:
+        def move(z: Array) -> Any:
+            now = loop.unpack(z[x], at.episode)
+            episode, reward, terminated = plant.advance(jnp, now, z[x.stop :])
+            values = jnp.concatenate([loop.pack(episode), plant.see(jnp, now), reward[None]])
+            return values, (values, episode, terminated)
+
+        def choose(z: Array) -> Any:
+            return (loop.law(jnp, weights._replace(params=at.params), z),) * 2
+
+        by_plant, (moved, *outcome) = differentiated(_at_median(move), jnp.concatenate([at.w[x], at.w[u]]))
+        law = differentiated(choose, at.w[memory.start : y.stop])[::-1] if loop._traceable else None
+        return *outcome, (moved, by_plant), law
+
+    return jax.vmap(image)(at)
+
+
+def _at_median(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
+    """`function` with the middle value for all random bits: normal draws are 0, and uniform ones mid-range."""
+    import jax
+    from jax.extend import core
+
+    def rewrite(part: Any) -> Any:
+        if hasattr(part, "consts") and part.jaxpr is not part:
+            return part.replace(jaxpr=rewrite(part.jaxpr))
+        if hasattr(part, "eqns"):
+            return part.replace(eqns=list(map(equation, part.eqns)))
+        return tuple(map(rewrite, part)) if type(part) is tuple else part
+
+    def equation(old: Any) -> Any:
+        if old.primitive.name != "random_bits":
+            return old.replace(params={name: rewrite(value) for name, value in old.params.items()})
+        bits = old.outvars[0].aval
+        middle = bits.dtype.type(1 << (8 * bits.dtype.itemsize - 1))
+        (filled,) = jax.make_jaxpr(lambda: jax.jit(lambda: jax.numpy.full(bits.shape, middle))())().eqns
+        return filled.replace(outvars=old.outvars)
+
+    def quiet(z: Array) -> Any:
+        program, shapes = jax.make_jaxpr(function, return_shape=True)(z)
+        return jax.tree.unflatten(jax.tree.structure(shapes), core.jaxpr_as_fun(rewrite(program))(z))
+
+    return quiet

@@ -1,0 +1,75 @@
+"""Which entries of a linearised loop are poles, and which are constants, clocks or unobserved drift."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from steepest.core.trees import Array
+
+NEUTRAL = 1e-7  # How near the unit circle a mode must be for rounding to explain the gap.
+
+
+class Structure(NamedTuple):
+    """Indices into w."""
+
+    reached: Array  # What the action can move.
+    solved: Array  # What must be at rest at an equilibrium.
+    states: Array  # The solved states that the action can move.
+    upstream: Array  # The other solved states, such as a filtered disturbance.
+    unwatched: Array  # States that neither the controller nor the reward depends on.
+    inputs: Array  # The actions that are part of a loop.
+    outputs: Array  # The observations that are, which leaves out set points.
+
+
+def structures(jacobians: Array, watched: Array, signals: tuple[int, int]) -> Iterator[tuple[Array, Structure]]:
+    """The rows that share each structure. `signals` is where the observation and the action start in w."""
+    is_one = abs(np.diagonal(jacobians, axis1=1, axis2=2) - 1) < 1e-9
+    flags = np.hstack([(jacobians != 0).reshape(-1, len(watched) ** 2), is_one, np.broadcast_to(watched, is_one.shape)])
+    groups: dict[bytes, list[int]] = {}
+    for row, key in enumerate(np.packbits(flags, axis=1)):
+        groups.setdefault(key.tobytes(), []).append(row)
+    return ((np.array(rows), _structure(key, len(watched), *signals)) for key, rows in groups.items())
+
+
+@functools.lru_cache(maxsize=256)
+def _structure(key: bytes, size: int, observation: int, action: int) -> Structure:
+    flags = np.unpackbits(np.frombuffer(key, np.uint8), count=size * (size + 2)).reshape(-1, size) > 0
+    depends, is_one, watched, at = flags[:-2], flags[-2], flags[-1], np.arange(size)
+    is_state, is_action = at < observation, at >= action
+    fed, feeding = _beyond(depends, is_action), _beyond(depends.T, is_action)
+    reached, watched = fed | is_action, watched | is_action | feeding | _beyond(depends.T, watched)
+    solved, closed = watched & (reached | ~is_one), fed & feeding & ~is_state
+    states = (is_state & chosen for chosen in (solved & reached, solved & ~reached, ~watched & (reached | ~is_one)))
+    return Structure(*map(np.flatnonzero, (reached, solved, *states, closed & is_action, closed & ~is_action)))
+
+
+def _beyond(edges: Array, sources: Array) -> Array:
+    """Where paths of one or more edges lead."""
+    found = np.zeros_like(sources)
+    while sources.any():
+        sources = edges[:, sources].any(axis=1) & ~found
+        found |= sources
+    return found
+
+
+def unobserved(a: Array, c: Array) -> Array:
+    """An orthonormal basis of the modes of `a` at 1 that `c` does not see, such as a rigid body's drift."""
+    basis, eye = np.zeros((len(a), 0)), np.eye(len(a))
+    while True:
+        _, sizes, directions = np.linalg.svd(np.vstack([(eye - basis @ basis.T) @ (a - eye), c]), full_matrices=False)
+        if np.sum(sizes < NEUTRAL) <= basis.shape[1]:
+            return basis
+        basis = directions[sizes < NEUTRAL].T
+
+
+def hidden_count(a: Array, b: Array, c: Array) -> int:
+    """How many modes at 1 are unobserved, or are constants that nothing can move."""
+    drift = unobserved(a, c)
+    rest = np.eye(len(a)) - drift @ drift.T
+    return int(drift.shape[1] + unobserved((rest @ a @ rest).T, (rest @ b).T).shape[1])
+
+
+def block(matrices: Array, rows: Array, columns: Array) -> Array:
+    return matrices.take(rows, axis=-2).take(columns, axis=-1)
