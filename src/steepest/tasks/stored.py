@@ -1,5 +1,6 @@
 """How far the task that a stored file names can be trusted."""
 
+import json
 import re
 import shlex
 from collections.abc import Mapping
@@ -10,7 +11,8 @@ import gymnasium
 
 from steepest.core.errors import SteepestError
 from steepest.tasks.base import Task
-from steepest.tasks.identity import fingerprint
+from steepest.tasks.facts import differences
+from steepest.tasks.identity import start_identity
 from steepest.tasks.resolve import BUILT_IN, TaskLike, resolve
 
 
@@ -41,23 +43,53 @@ def from_record(identity: Mapping[str, Any], task: TaskLike, args: Mapping[str, 
 
 def checked_identity(stored: Any) -> dict[str, Any]:
     """A stored task's identity with every field present, and each of the right type."""
-    blank: dict[str, Any] = {"label": "an unnamed task", "name": None, "args": {}, "source": "", "fingerprint": ""}
-    kinds: dict[str, Any] = {name: type(value) for name, value in blank.items()} | {"name": str | None}
-    if not isinstance(stored, dict) or not all(isinstance((blank | stored)[name], kinds[name]) for name in blank):
+    blank: dict[str, Any] = {"label": "an unnamed task", "name": None, "args": {}, "source": ""}
+    kinds: dict[str, Any] = {"label": str, "name": str | None, "args": dict, "source": str, "facts": dict}
+    if not isinstance(stored, dict) or not all(isinstance(stored[name], kinds[name]) for name in kinds.keys() & stored):
         raise SteepestError("The stored description of the task is damaged.")
     return blank | stored
 
 
 def check_same_task(stored: Mapping[str, Any], task: Task) -> None:
     now = task.identity()
+    changed = differences(stored["facts"], now["facts"]) if "facts" in stored else _changes_without_facts(stored, now)
     if stored["source"] and now["source"] and stored["source"] != now["source"]:
-        raise SteepestError(f"The source file of {task.label} has changed since this run began.")
-    other_arguments = stored["name"] and now["name"] and fingerprint(stored["args"]) != fingerprint(now["args"])
-    if other_arguments or stored["fingerprint"] != now["fingerprint"]:
+        changed.insert(0, "its source file")
+    if stored["name"] and now["name"] and _as_stored(stored["args"]) != _as_stored(now["args"]):
+        changed.insert(0, f"its arguments (were {stored['args']}, are {now['args']})")
+    if changed:
         raise SteepestError(
-            f"This run began on {stored['label']} with the arguments {stored['args']}. The task given, "
-            f"{task.label} with {now['args']}, differs from that in its class, arguments, wrappers or source."
+            f"The task has changed since this run began on {stored['label']}. {task.label} differs in {_some(changed)}."
         )
+
+
+def check_same_start(stored: Any, policy: object) -> None:
+    """`stored` is what `start_identity` gave, or a hash from before format 3."""
+    now = start_identity(policy)
+    if isinstance(stored, dict) and isinstance(now, dict):
+        changed = differences(stored, now)
+    else:  # An earlier release's hash of a Controller cannot be computed again.
+        changed = [] if stored == now or (isinstance(stored, str) and isinstance(now, dict)) else ["its weights"]
+    if changed:
+        kind = "Controller" if isinstance(now, dict) else "one"
+        raise SteepestError(f"This run began from another policy. The {kind} given differs in {_some(changed)}.")
+
+
+def _changes_without_facts(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Before format 3 a record held one hash, which cannot be computed again. A registered task can be remade."""
+    if is_registered(stored["name"]) and all(is_inert(*argument) for argument in stored["args"].items()):
+        return differences(resolve(stored["name"], stored["args"]).identity()["facts"], now["facts"])
+    named_alike = bool(stored["name"]) == bool(now["name"]) and not stored["source"]
+    objects = [str(identity["name"]).rpartition(":")[2] for identity in (stored, now) if identity["source"]]
+    return ["its name"] * (len(set(objects)) > 1 or (named_alike and not _same_name(now["label"], stored["label"])))
+
+
+def _as_stored(args: Mapping[str, Any]) -> str:
+    return json.dumps(json.loads(json.dumps(args)), sort_keys=True)
+
+
+def _some(changes: list[str]) -> str:
+    return "; ".join(changes[:4]) + (f"; and {len(changes) - 4} more" if len(changes) > 4 else "")
 
 
 def is_registered(name: Any) -> bool:

@@ -19,13 +19,12 @@ from steepest.policy.policy import Policy
 from steepest.rollouts import Rollouts, open_rollouts
 from steepest.tasks.base import Task
 from steepest.tasks.resolve import TaskLike, resolve
-from steepest.tasks.stored import check_same_task, checked_identity, from_record
+from steepest.tasks.stored import check_same_start, check_same_task, checked_identity, from_record
 from steepest.training import assembly
 from steepest.training.folder import CHECKPOINT, RECORD, START, RunFolder, refuse_taken
 from steepest.training.loop import DEFAULT_STEPS, Callback, Trainer
 from steepest.training.recipe import (
     Recipe,
-    check_same_start,
     stored_method,
     stored_shape,
     stored_sizes,

@@ -8,11 +8,10 @@ from steepest.core.errors import SteepestError, checked_seed, finite_number, who
 from steepest.methods.declare import PYTHON_OBJECT, Method
 from steepest.methods.registry import as_stored, settings_for
 from steepest.policy import shapes
-from steepest.policy.actors.controller import ControllerActor
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import Shape
 from steepest.tasks.base import Task
-from steepest.tasks.identity import fingerprint
+from steepest.tasks.identity import start_identity
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Recipe:
             "method": self.method.name,
             "settings": self.method.to_json(),
             "policy": "start" if isinstance(policy, Policy) else policy,
-            "start": start_fingerprint(policy),
+            "start": start_identity(policy),
             "steps": self.steps,
             "target": self.target,
             "seed": self.seed,
@@ -74,20 +73,3 @@ def stored_sizes(stored: Mapping[str, Any], method: Method) -> Mapping[str, floa
 
 def stored_shape(stored: Mapping[str, Any] | None) -> Shape | None:
     return None if stored is None else shapes.from_json(stored)
-
-
-def check_same_start(stored: str | None, policy: Shape | Policy | None) -> None:
-    if stored != start_fingerprint(policy):
-        raise SteepestError(
-            "This run began from another policy: its weights, or the Controller's function, memory, bounds "
-            "or scale, have changed."
-        )
-
-
-def start_fingerprint(policy: object) -> str | None:
-    if not isinstance(policy, Policy):
-        return None
-    if not isinstance(policy.actor, ControllerActor):
-        return fingerprint(policy.weights)
-    law = policy.actor.controller
-    return fingerprint(policy.weights, law.function, law.memory, law.low, law.high, law.scale)

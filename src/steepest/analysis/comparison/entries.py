@@ -11,9 +11,9 @@ from steepest.policy import shapes
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import Shape
 from steepest.tasks.base import Task
+from steepest.tasks.identity import start_identity
 from steepest.tasks.linear.system import LinearSystem
 from steepest.tasks.resolve import parse_value, split_pair
-from steepest.training.recipe import start_fingerprint
 from steepest.training.start import PolicyLike, interpret
 
 
@@ -89,5 +89,5 @@ def _default_label(value: Any) -> str:
 
 def _describe(policy: Shape | Policy | None) -> dict[str, Any] | None:
     if isinstance(policy, Policy):
-        return {"start": str(policy.actor), "weights": start_fingerprint(policy)}
+        return {"start": str(policy.actor), "weights": start_identity(policy)}
     return None if policy is None else shapes.to_json(policy)

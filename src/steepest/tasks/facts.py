@@ -1,0 +1,265 @@
+"""What a task or a controller is made of, as named facts that JSON can hold and another machine can confirm.
+
+A fact is a number, a hash of text, or an array's [summary, tolerance]. Of the user's code, the facts are its
+text and the values that it names. A name that the code updates holds state, and gives no fact.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import enum
+import functools
+import hashlib
+import inspect
+import math
+import re
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import gymnasium
+import numpy as np
+
+from steepest.core import trees
+from steepest.core.trees import Array
+
+Facts: TypeAlias = dict[str, Any]
+
+_ROUNDING = 1e-9
+_MAX_DEPTH, _MAX_ITEMS, _MAX_ELEMENTS = 24, 100, 4_000_000
+_LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen")
+_ASSIGNMENT = re.compile(
+    r"(?:^|(?<=[:;=])) *((?:[\w.\[\]]+, *)*[\w.\[\]]+)(?:: [^=\n]+)? *[-+*/%|&]?=(?!=)(?=(.*))", re.M
+)
+_MUTATORS = "add|append|clear|extend|fill|insert|pop|remove|setdefault|update"
+_UPDATE = re.compile(rf"\b(?:global|nonlocal) ([\w, ]+)|\b(?!j?np\.)(\w+)[\[\]]*\.(?:{_MUTATORS})(?:left)?\(")
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def scattered(count: int) -> Array:
+    """Fixed numbers in [0, 1), which no library's version can change."""
+    return np.arange(1.0, count + 1) ** 2 * (math.sqrt(5) - 1) / 2 % 1
+
+
+def summary(values: Any, tolerance: float) -> list[float]:
+    """A sum that moves with each element's size, sign and place. No term cancels or swamps another."""
+    sizes = np.arcsinh(np.nan_to_num(np.asarray(values, float).ravel(), nan=-7.0, posinf=1e9, neginf=-1e9))
+    total = float(((1 + scattered(sizes.size)) * (np.abs(sizes) + sizes / 2)).sum())
+    return [total, tolerance * (total + 1e-5)]
+
+
+def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Among the facts that both hold: a library's version, or the means to find a fact, may have changed."""
+    found = []
+    for name, new in now.items():
+        match stored.get(name, new), new:
+            case [float(old), float(tolerance)], [float(value), _]:
+                found += [name] * (abs(old - value) > tolerance)
+            case int(old) | float(old), int() | float():
+                same = old == new or (isinstance(old, float) and math.isclose(old, new, rel_tol=_ROUNDING))
+                found += [f"{name} (was {old}, is {new})"] * (not same)
+            case old, _:
+                found += [name] * (old != new)
+    return found
+
+
+def arguments(instance: Any) -> dict[str, Any]:
+    """The attributes that are named after the constructor's arguments."""
+    names = inspect.signature(type(instance).__init__).parameters.keys() - {"self", "env", "render_mode"}
+    own = getattr(instance, "__dict__", {})
+    return {name: own[name] for name in own if name.lstrip("_") in names}
+
+
+class Survey:
+    """The facts about some named parts. `foreign` says whether code that Steepest does not know is among them."""
+
+    def __init__(self, parts: Mapping[str, Any]) -> None:
+        self.foreign = False
+        self._found: dict[tuple[str, ...], Any] = {}
+        self._seen: dict[int, Any] = {}
+        self._state: set[str] = set()
+        for name, part in parts.items():
+            self._visit((name,), part)
+        self.facts = {".".join(path): fact for path, fact in self._found.items() if self._state.isdisjoint(path[1:])}
+
+    def _visit(self, path: tuple[str, ...], value: Any) -> None:
+        with contextlib.suppress(Exception):  # Any object at all may be met here, and may refuse to be read.
+            if (fact := _plain(value)) is not None:
+                self._found[path] = fact
+            elif len(path) < _MAX_DEPTH and (isinstance(value, tuple) or id(value) not in self._seen):
+                self._seen[id(value)] = value
+                for name, part in sorted(self._parts(value).items()):
+                    self._visit((*path, *name.split(".")), part)
+
+    def _parts(self, value: Any) -> dict[str, Any]:
+        if isinstance(value, Mapping | tuple | list):
+            items = value.items() if isinstance(value, Mapping) else enumerate(value)
+            parts = {str(key): part for key, part in items if " at 0x" not in str(key)}
+            if len(parts) > _MAX_ITEMS:
+                return {"numbers": [leaf for leaf in trees.flatten(parts).values() if isinstance(leaf, int | float)]}
+            return parts | {"keys": ascii(sorted(parts))}
+        if isinstance(value, functools.partial):
+            return {"function": value.func, "arguments": value.args} | value.keywords
+        if inspect.ismethod(value):
+            return {"method": value.__func__, "self": value.__self__}
+        if inspect.isfunction(value) and _is_users(value.__code__.co_filename):
+            return self._function(value)
+        if inspect.isclass(value):
+            return {"name": value.__name__} | self._class(value)
+        if inspect.ismodule(value):
+            names = vars(value) if _is_users(getattr(value, "__file__", None)) else {}
+            return {name: part for name, part in names.items() if name[0] != "_" and not callable(part)}
+        if isinstance(value, types.SimpleNamespace | argparse.Namespace):
+            return vars(value)
+        if type(value).__name__ == "MjModel":
+            from steepest.tasks.mujoco.model import physical_constants
+
+            constants = physical_constants(value).items()  # Less the search trees, which any release may lay out anew.
+            return {name: part for name, part in constants if np.size(part) and not re.search("bvh|oct_|graph", name)}
+        if dataclasses.is_dataclass(value) or isinstance(value, gymnasium.Env) or _members(type(value)):
+            return self._instance(value)
+        if callable(value):  # A library's function, or its wrapping of the user's.
+            self.foreign |= inspect.isfunction(value) and not _is_known(value)
+            return {name: getattr(value, f"__{name}__", None) for name in ("name", "wrapped")}
+        return {}
+
+    def _function(self, function: Any) -> dict[str, Any]:
+        self.foreign = True
+        codes, text = list(_nested(function.__code__)), _source(function)
+        self._state |= _updated(function)
+        names = {name for code in codes for name in code.co_names}
+        loaded = {name: sys.modules[name] for name in names & sys.modules.keys() if f" {name}" in text}
+        parts = loaded | {name: function.__globals__[name] for name in names & function.__globals__.keys()}
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            parts |= {name: cell.cell_contents} if cell != types.CellType() else {}
+        parts = _named_within(parts, names)
+        if not text:  # Nothing tells its counters and logs from its constants, but the way that they are spelt.
+            parts = {name: part for name, part in parts.items() if name.isupper() or type(part) not in (list, dict)}
+        parts |= {"defaults": function.__defaults__, "keyword defaults": function.__kwdefaults__}
+        if text and function.__name__ != "<lambda>":  # A lambda's text is all of the line that it stands in.
+            return parts | {"source": text.encode()}
+        constants = [part for code in codes for part in code.co_consts if not re.search("0x|frozenset|@", ascii(part))]
+        compiled = ascii([constants, [(code.co_code, code.co_names) for code in codes]])
+        return parts | {f"code for {sys.implementation.cache_tag}": compiled.encode()}
+
+    def _class(self, kind: type) -> dict[str, Any]:
+        self.foreign |= not _is_known(kind)
+        members = _members(kind)
+        return members | {"members": ascii(sorted(members))} if members else {}
+
+    def _instance(self, value: Any) -> dict[str, Any]:
+        """Its arguments, and what the user's constructor sets other than from a clock, a counter or the like."""
+        kind, members = type(value), _members(type(value))
+        given, own = arguments(value), getattr(value, "__dict__", {})
+        methods = {name: member for name, member in members.items() if inspect.isfunction(member)}
+        counters = set().union(*map(_updated, methods.values()))
+        names = {name.rpartition(".")[2] for name in members} & own.keys()
+        for constructor in (method for name, method in methods.items() if name.endswith("init__")):
+            sources = {
+                "load",
+                "open",
+                "read_text",
+                *constructor.__code__.co_varnames[1 : constructor.__code__.co_argcount],
+            }
+            for targets, expression in _ASSIGNMENT.findall(_source(constructor)):
+                words = set(re.findall(r"\w+", expression))
+                steady = words.isdisjoint(counters) and ("(" not in expression or not words.isdisjoint(sources))
+                set_here = set(re.findall(r"self\.(\w+)", targets)) & own.keys()
+                names |= {name for name in set_here if steady or not np.isscalar(own[name])}
+        if any(base.__module__.startswith("gymnasium.envs.classic_control.") for base in kind.__mro__):
+            names |= {name for name in own if type(own[name]) is float}
+        names |= {name for name in own if type(own[name]).__name__ == "MjModel"}
+        if dataclasses.is_dataclass(value):
+            given = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value) if field.init}
+        return given | {name: own[name] for name in names - {"env", "render_mode", "metadata"}} | {"class": kind}
+
+
+def _plain(value: Any) -> Any:
+    """The fact that `value` is, or None if it has parts."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, enum.Enum):
+        return str(value)
+    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if isinstance(value, str) and re.match(r"[/\\~]|\w:\\", value):
+        return "a path"  # It differs from one machine to the next.
+    if value is None or isinstance(value, str | bytes | float | complex | range):
+        return digest(value if isinstance(value, bytes) else ascii(value).encode())
+    if isinstance(value, set | frozenset):
+        return _plain(ascii(sorted(ascii(part) for part in value if " at 0x" not in ascii(part))))
+    is_table = isinstance(value, list | tuple) and len(value) > _MAX_ITEMS and all(map(np.isscalar, value))
+    if not (is_table or hasattr(type(value), "__array__")):
+        return None
+    array = np.ravel(value)[:: 1 + np.size(value) // _MAX_ELEMENTS]
+    if array.dtype.kind == "f":
+        return summary(array, _ROUNDING if array.itemsize == 8 else 2e-7)
+    return None if array.dtype.hasobject else digest(array.tobytes())
+
+
+def _is_users(file: str | None) -> bool:
+    return bool(file) and not (str(file).startswith(_LIBRARIES) or re.search("(site|dist)-packages", str(file)))
+
+
+def _is_known(code: Any) -> bool:
+    return str(code.__module__).partition(".")[0] in ("gymnasium", "steepest", "numpy") and "@" not in code.__module__
+
+
+def _members(kind: type) -> dict[str, Any]:
+    """The methods and constants that the user gave a class and its bases."""
+    found = {}
+    for base in kind.__mro__:
+        home = sys.modules.get(base.__module__)
+        if home is None or base.__module__ == "__main__" or _is_users(getattr(home, "__file__", None)):
+            for name, member in vars(base).items():
+                member = member.fget if isinstance(member, property) else member
+                member = member.__func__ if isinstance(member, staticmethod | classmethod) else member
+                is_method = inspect.isfunction(member) and name in ("__init__", "__post_init__", "__call__")
+                if is_method or not (name.startswith(("__", "_abc_")) or name == "metadata"):
+                    found[name if base is kind else f"{base.__name__}.{name}"] = member
+    return found
+
+
+def _named_within(parts: Mapping[str, Any], names: set[str], depth: int = 3) -> dict[str, Any]:
+    """`parts`, with each of the user's modules replaced by those of its members that are among `names`."""
+    found = {name: part for name, part in parts.items() if not inspect.ismodule(part) and not name.startswith("__")}
+    for name, module in parts.items():
+        if depth and inspect.ismodule(module) and _is_users(getattr(module, "__file__", None)):
+            named = _named_within({key: vars(module)[key] for key in names & vars(module).keys()}, names, depth - 1)
+            found |= {f"{name}.{key}": part for key, part in named.items()}
+    return found
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        yield from _nested(constant) if isinstance(constant, types.CodeType) else ()
+
+
+def _source(function: Any) -> str:
+    return _text(inspect.unwrap(function).__code__, function.__code__.co_filename)
+
+
+@functools.lru_cache(maxsize=1024)
+def _text(code: types.CodeType, file: str) -> str:
+    """Kept, since the file may be edited while the code runs on. Equal code may come from several files."""
+    try:
+        return inspect.getsource(code)
+    except OSError:
+        return ""
+
+
+def _updated(function: Any) -> set[str]:
+    """The attributes, containers and outer variables that a function writes to, other than to build its object."""
+    text = re.sub(r"\[(?:[^][\n]|\[[^][\n]*\])*\]", "[]", _source(function).expandtabs())
+    if function.__name__.endswith("init__"):
+        text = re.sub(r"self\.[\w.\[\]]+", "_", text)
+    targets = [target for found, _ in _ASSIGNMENT.findall(text) for target in found.split(",")]
+    names = {target.rpartition(".")[2].strip(" []") for target in targets if "." in target or "[" in target}
+    return names | {name for groups in _UPDATE.findall(text) for name in re.findall(r"\w+", " ".join(groups))}
