@@ -3,21 +3,21 @@
 import ast
 import contextlib
 import copy
+import dataclasses
 import functools
-import hashlib
 import importlib
 import inspect
 import sys
-import types
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import cloudpickle
 import gymnasium
 
 from steepest.core.errors import SteepestError, missing_extra, unknown, whole_number
+from steepest.tasks import advice
 from steepest.tasks.base import MAX_HORIZON, Origin, Task
+from steepest.tasks.facts import digest
 from steepest.tasks.gym import copying
 from steepest.tasks.gym.global_random import make_repeatably
 from steepest.tasks.gym.simulations import layers
@@ -30,6 +30,11 @@ BUILT_IN = ("lqr/double-integrator", "lqr/laplacian")
 SYSTEM_FILES = (".toml", ".npz", ".mat")
 
 
+@dataclasses.dataclass(frozen=True)
+class FileOrigin(Origin):
+    files: Mapping[str, tuple[Path, str]] = dataclasses.field(default_factory=dict)  # It grows as they are imported.
+
+
 def resolve(task: TaskLike, args: Mapping[str, Any] | None = None) -> Task:
     with _no_mujoco_log():
         given = dict(args or {})
@@ -37,17 +42,18 @@ def resolve(task: TaskLike, args: Mapping[str, Any] | None = None) -> Task:
 
 
 def _from_name(name: str, args: dict[str, Any]) -> Task:
-    source = ""
+    origin = Origin(name, args)
     if name.startswith("lqr/") or name.lower().endswith(SYSTEM_FILES):
         from steepest.tasks.linear import sources as linear_sources
 
         resolved: Task = linear_sources.from_name(name, args)
     elif ".py:" in name or name.endswith(".py"):
-        resolved = _from_object(import_named(name), args)
-        source = hashlib.sha256(Path(name.rpartition(":")[0]).read_bytes()).hexdigest()[:16]
+        named, run = _run_named(name, for_task=True)
+        resolved = _from_object(named, args, run)
+        origin = FileOrigin(name, args, digest(Path(name.rpartition(":")[0]).read_bytes()), run.files)
     else:
         resolved = _from_id(name, args)
-    resolved.origin, resolved.label = Origin(name, args, source), name
+    resolved.origin, resolved.label = origin, name
     return resolved
 
 
@@ -72,29 +78,23 @@ def parse_value(text: str) -> Any:
 
 def import_named(reference: str) -> Any:
     """The object that `file.py:name` points to."""
+    with _no_mujoco_log():
+        return _run_named(reference, for_task=False)[0]
+
+
+def _run_named(reference: str, for_task: bool) -> tuple[Any, Any]:
+    from steepest.tasks import scripts  # It adds a finder to the import system.
+
     file, _, name = reference.rpartition(":")
     if not file.endswith(".py") or not name:
         raise SteepestError(f"Name the object in the file as well: {reference.rstrip(':')}:name")
     path = Path(file).resolve()
     if not path.is_file():
         raise SteepestError(f"There is no file {file}.")
-    module = _run_file(path, path.read_bytes())
+    module, run = scripts.run_file(path, for_task)
     if not hasattr(module, name):
         raise unknown(f"name in {file}:", name, [found for found in vars(module) if not found.startswith("_")])
-    return getattr(module, name)
-
-
-@functools.cache
-def _run_file(path: Path, source: bytes) -> types.ModuleType:
-    module = types.ModuleType(f"steepest_user_{hashlib.sha256(source).hexdigest()[:12]}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # Its neighbours import as they would for a script.
-    with _no_mujoco_log():
-        exec(compile(source, path, "exec"), vars(module))
-    cloudpickle.register_pickle_by_value(module)  # Workers cannot import it by name.
-    return module
+    return getattr(module, name), run
 
 
 @contextlib.contextmanager
@@ -110,15 +110,13 @@ def _no_mujoco_log() -> Iterator[None]:
                 log.unlink()
 
 
-def _from_object(task: Any, args: dict[str, Any]) -> Task:
+def _from_object(task: Any, args: dict[str, Any], run: Any = None) -> Task:
     if isinstance(task, Task | gymnasium.Env):
         if args:
             raise SteepestError(f"This task is already built, so it cannot take the arguments {sorted(args)}.")
         return task if isinstance(task, Task) else GymnasiumTask(task, copying.copier(task))
-    if isinstance(task, gymnasium.vector.VectorEnv):
-        raise SteepestError("Pass one environment, not a vector environment: Steepest makes its own copies.")
-    if all(hasattr(task, matrix) for matrix in "AB"):
-        raise SteepestError("A state-space model needs a cost: use LinearSystem.from_state_space(model, Q, R).")
+    if not (inspect.isclass(task) and issubclass(task, Task)) and (lines := advice.for_object(task)):
+        raise SteepestError(lines)
     if not callable(task):
         raise SteepestError(
             "A task is a Gymnasium id or environment, a LinearSystem, a Plant, a MujocoTask, or a function "
@@ -128,6 +126,7 @@ def _from_object(task: Any, args: dict[str, Any]) -> Task:
     own = {key: value for key, value in args.items() if key != "max_episode_steps" or limit is None}
     _check_arguments(task, own)
     make = functools.partial(_limited, task, own, limit)
+    make = functools.partial(run.call, make) if run else make
     made = make_repeatably(make)
     if isinstance(made, gymnasium.Env):
         return GymnasiumTask(made, make, owned=True)
@@ -139,7 +138,8 @@ def _limited(make: Callable[..., Any], args: dict[str, Any], limit: int | None) 
     if limit is None:
         return made
     if not isinstance(made, gymnasium.Env):
-        raise SteepestError("max_episode_steps is for Gymnasium environments. Give this task a `horizon`.")
+        lines = None if isinstance(made, Task) else advice.for_object(made)
+        raise SteepestError(lines or "max_episode_steps is for Gymnasium environments. Give this task a `horizon`.")
     limit = whole_number("max_episode_steps", limit, most=MAX_HORIZON)
     inner = [layer for layer in layers(made) if isinstance(layer, gymnasium.wrappers.TimeLimit)]
     for layer in inner:  # Another wrapper around them could only shorten episodes.
@@ -148,14 +148,17 @@ def _limited(make: Callable[..., Any], args: dict[str, Any], limit: int | None) 
 
 
 def _from_id(name: str, args: dict[str, Any]) -> Task:
-    package, _, env_id = name.rpartition(":")
+    package, _, env_id = ("", "", name) if Path(name).suffix.lower() in advice.MODEL_FILES else name.rpartition(":")
     if package:
         try:
-            importlib.import_module(package)
+            module = importlib.import_module(package)
         except ModuleNotFoundError as error:
             raise SteepestError(f"Cannot import {package!r} for the task {name}: {error}.") from error
+        if env_id not in gymnasium.registry and hasattr(module, env_id):
+            return _from_object(getattr(module, env_id), args)
     if env_id not in gymnasium.registry:
-        raise unknown("task", env_id, [*gymnasium.registry, *BUILT_IN])
+        known = [*gymnasium.registry, *BUILT_IN]
+        raise unknown("task", env_id, known) if package else advice.for_name(name, known)
     spec: Any = copy.deepcopy(gymnasium.registry[env_id])  # Workers lack the ids that a script registered.
     entry = str(spec.entry_point)
     if "mujoco" in entry:
