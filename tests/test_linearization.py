@@ -137,3 +137,13 @@ def test_an_uncharged_integrator_gets_a_slight_weight_or_can_be_held():
 def test_mistakes_are_named(plant, state, action, message):
     with pytest.raises(SteepestError, match=message):
         linearize(plant, state, action)
+
+
+def test_a_float32_plant_is_differentiated_and_a_dropped_cross_term_is_named():
+    def step(x, u, key):
+        after = jax.lax.fori_loop(0, 2, lambda _, y: 0.5 * y + jnp.ones(1) * u, x.astype(jnp.float32))
+        return after, -(x @ x + x @ u + u @ u), False
+
+    system = steepest.linearize(steepest.Plant(lambda key: jnp.ones(1), step, TORQUE, horizon=9), [0], [0])
+    np.testing.assert_allclose([system.A, system.B, system.Q, system.R], np.reshape([0.25, 1.5, 1, 1], (4, 1, 1)))
+    assert system.cost_sources["Q"] == "the reward less its cross term"

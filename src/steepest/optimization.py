@@ -204,11 +204,11 @@ def _mean(values: Array) -> tuple[float, float]:
 def _limits(bounds: Bounds | None, x0: Array) -> tuple[Array, Array]:
     """Two rows of two can be (low, high) or a pair for each element. The reading that holds x0 is the one meant."""
     if bounds is None or hasattr(bounds, "lb"):
-        readings = [(getattr(bounds, "lb", None), getattr(bounds, "ub", None))]
+        readings: list[Any] = [(getattr(bounds, "lb", None), getattr(bounds, "ub", None))]
     else:
         rows = list(bounds) if np.iterable(bounds) else []
         readings = [tuple(rows)] if len(rows) == 2 else []
-        if len(rows) == x0.size and all(np.iterable(row) and len(row) == 2 for row in rows):
+        if len(rows) == x0.size and all(np.iterable(row) and len(list(row)) == 2 for row in rows):
             readings.append(tuple(np.array(side, object).reshape(x0.shape) for side in zip(*rows, strict=True)))
     boxes = []
     for low, high in readings:

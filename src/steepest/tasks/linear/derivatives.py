@@ -59,7 +59,7 @@ class _FlatPlant:
     def __init__(self, plant: Plant, state: Any) -> None:
         import jax
 
-        self._jax, self._plant = jax, plant
+        self._jax, self._plant, self._call = jax, plant, plant.precision.call
         template = jax.eval_shape(lambda seed: plant.begin(jax.numpy, seed).state, np.uint64(0))
         paths, self._structure = jax.tree.flatten_with_path(template)
         self._floats = [jax.numpy.issubdtype(leaf.dtype, np.floating) for _, leaf in paths]
@@ -94,7 +94,7 @@ class _FlatPlant:
         # Forward mode throughout, which unlike reverse mode passes through a while loop.
         z = jax.numpy.concatenate([x, u])
         slope = jax.jacfwd(mean(next_state, few))(z)
-        starts = jax.vmap(lambda key: self.pack(jax.numpy, self._plant.reset(key)))(keys)
+        starts = jax.vmap(lambda key: self.pack(jax.numpy, self._call(self._plant.reset, key)))(keys)
         return (
             x + mean(lambda z, key: next_state(z, key) - x, keys)(z),  # Exactly x for an entry that is constant.
             slope[:, :size],
@@ -117,11 +117,12 @@ class _FlatPlant:
         actions = self._plant.actions
         parts = self._jax.numpy.split(u, np.cumsum([leaf.elements for leaf in actions.leaves[:-1]], dtype=int))
         action = actions.space.join(part.reshape(leaf.shape) for part, leaf in zip(parts, actions.leaves, strict=True))
-        return self._plant.step(self._unpack(x), action, key)
+        return self._call(self._plant.step, self._unpack(x), action, key)
 
     def _see(self, x: Array, key: Array) -> Array:
         plant, state = self._plant, self._unpack(x)
-        return plant.observations.flatten(self._jax.numpy, plant.observe(state, key) if plant.observe else state)
+        seen = self._call(plant.observe, state, key) if plant.observe else state
+        return plant.observations.flatten(self._jax.numpy, seen)
 
 
 def _like(template: Any, value: Any) -> Array:

@@ -122,13 +122,16 @@ def _costs(plant: Plant, found: Derivatives, kept: Array) -> tuple[dict[str, Arr
         # A reward on the state after the step shows here as AᵀQA, AᵀQB and R + BᵀQB.
         back = np.linalg.pinv(a)
         after = back.T @ q @ back
-        if np.linalg.norm(cross - a.T @ after @ b) < np.linalg.norm(cross) / 2:
+        if np.linalg.norm(left := cross - a.T @ after @ b) < np.linalg.norm(cross) / 2:
+            cross = left
             q, r = (after + after.T) / 2, _without_rounding(r - b.T @ after @ b, r)
         weights = np.diag(q)
+        is_coupled = (cross**2 > 1e-6 * np.abs(np.outer(weights, np.diag(r))) + 1e-12 * curvature.max() ** 2).any()
+        source = "the reward" + " less its cross term" * bool(is_coupled)
         if (charged := weights > 1e-9 * weights.max()).any():
             slight = np.diag(_SLIGHT * weights[charged].min() * ~charged)
-            qs = {"the reward": q, "the reward, with a slight weight on the other states": q + slight}
-        rs = {"the reward": r}
+            qs = {source: q, f"{source}, with a slight weight on the other states": q + slight}
+        rs = {source: r}
     scale = plant.actions.units()[1]
     return qs | {"the identity": np.eye(states)}, rs | {"the bounds": np.diag(np.where(scale > 0, scale, 1) ** -2.0)}
 
