@@ -75,7 +75,7 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_files_as_people_save_them_give_the_same_system(name, tmp_path):
     (tmp_path / name).write_bytes(FILES[name])
-    assert resolve(tmp_path / name).fingerprint() == resolve("lqr/double-integrator").fingerprint()
+    assert resolve(tmp_path / name).identity()["facts"] == resolve("lqr/double-integrator").identity()["facts"]
 
 
 @pytest.mark.parametrize("suffix", ["npz", "mat"])
@@ -154,7 +154,9 @@ def from_file(request, tmp_path):
 def test_a_variable_that_could_change_the_system_is_refused_until_ignored(name, value, from_file):
     with pytest.raises(SteepestError, match=f"ignore={name}\\."):
         from_file(PLAIN | {name: value})
-    assert from_file(PLAIN | {name: value}, ignore=name).fingerprint() == LinearSystem(**PLAIN).fingerprint()
+    assert (
+        from_file(PLAIN | {name: value}, ignore=name).identity()["facts"] == LinearSystem(**PLAIN).identity()["facts"]
+    )
 
 
 @pytest.mark.parametrize("key", "AQR")
@@ -162,7 +164,7 @@ def test_a_stray_small_letter_is_a_matrix_only_when_named(key, from_file):
     content = PLAIN | {key: None, key.lower(): PLAIN[key]}
     with pytest.raises(SteepestError, match=f"{key} is missing.*{key}={key.lower()}"):
         from_file(content)
-    assert from_file(content, **{key: key.lower()}).fingerprint() == LinearSystem(**PLAIN).fingerprint()
+    assert from_file(content, **{key: key.lower()}).identity()["facts"] == LinearSystem(**PLAIN).identity()["facts"]
 
 
 def test_a_file_must_say_its_time_base_and_results_name_it(from_file, tmp_path):

@@ -156,7 +156,7 @@ def test_mistakes_are_named(options, words):
 @pytest.mark.parametrize("text", [PUCK, "\ufeff" + PUCK.replace("\n", "\r\n"), '<?xml version="1.0"?>\n' + PUCK])
 def test_files_load_as_people_save_them(name, text, tmp_path):
     (tmp_path / name).write_bytes(text.encode())
-    assert puck(tmp_path / name).fingerprint() == puck(text).fingerprint() == puck().fingerprint()
+    assert puck(tmp_path / name).identity()["facts"] == puck(text).identity()["facts"] == puck().identity()["facts"]
 
 
 def test_an_actuator_with_several_controls_names_each():
