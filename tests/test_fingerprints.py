@@ -1,5 +1,6 @@
 """A run goes on only with its own task and start: every change is refused by name, and nothing else is."""
 
+import argparse
 import dataclasses
 import json
 import os
@@ -131,6 +132,22 @@ def test_a_constant_of_an_imported_module_is_named():
     assert not refusal(identity, task)
     params.SIGN = -1
     assert "params.SIGN (was 1, is -1)" in refusal(identity, task)
+
+
+def test_of_a_scripts_options_only_those_that_the_task_reads_count():
+    class Optioned(Walk):
+        def __init__(self, options):
+            super().__init__()
+            self.options = options
+
+        def step(self, action):
+            return super().step(action * (self.options.boost if self.position > 20 else 1))
+
+    def task(**options):
+        return limited(Optioned(argparse.Namespace(**options)))
+
+    identity = stored(task(boost=2, resume=False))
+    assert not refusal(identity, task(boost=2, resume=True)) and "boost" in refusal(identity, task(boost=3))
 
 
 def test_a_data_file_is_compared_up_to_rounding(tmp_path):

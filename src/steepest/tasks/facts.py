@@ -5,6 +5,7 @@ text and the values that it names. A name that the code updates holds state, and
 """
 
 import argparse
+import collections
 import contextlib
 import dataclasses
 import enum
@@ -83,9 +84,14 @@ class Survey:
         self.foreign = False
         self._found: dict[tuple[str, ...], Any] = {}
         self._seen: dict[int, Any] = {}
+        self._named: set[str] = set()
         self._state: set[str] = set()
+        self._waiting: dict[tuple[str, ...], Any] = {}  # A module's members count only once some code names them.
         for name, part in parts.items():
             self._visit((name,), part)
+        while named := [path for path in self._waiting if path[-1] in self._named]:
+            for path in named:
+                self._visit(path, self._waiting.pop(path))
         self.facts = {".".join(path): fact for path, fact in self._found.items() if self._state.isdisjoint(path[1:])}
 
     def _visit(self, path: tuple[str, ...], value: Any) -> None:
@@ -94,6 +100,8 @@ class Survey:
                 self._found[path] = fact
             elif len(path) < _MAX_DEPTH and (isinstance(value, tuple) or id(value) not in self._seen):
                 self._seen[id(value)] = value
+                if isinstance(value, types.SimpleNamespace | argparse.Namespace) or _is_users_module(value):
+                    self._waiting |= {(*path, name): part for name, part in vars(value).items() if name[:2] != "__"}
                 for name, part in sorted(self._parts(value).items()):
                     self._visit((*path, *name.split(".")), part)
 
@@ -112,11 +120,6 @@ class Survey:
             return self._function(value)
         if inspect.isclass(value):
             return {"name": value.__name__} | self._class(value)
-        if inspect.ismodule(value):
-            names = vars(value) if _is_users(getattr(value, "__file__", None)) else {}
-            return {name: part for name, part in names.items() if name[0] != "_" and not callable(part)}
-        if isinstance(value, types.SimpleNamespace | argparse.Namespace):
-            return vars(value)
         if type(value).__name__ == "MjModel":
             from steepest.tasks.mujoco.model import physical_constants
 
@@ -133,12 +136,12 @@ class Survey:
         self.foreign = True
         codes, text = list(_nested(function.__code__)), _source(function)
         self._state |= _updated(function)
-        names = {name for code in codes for name in code.co_names}
-        loaded = {name: sys.modules[name] for name in names & sys.modules.keys() if f" {name}" in text}
-        parts = loaded | {name: function.__globals__[name] for name in names & function.__globals__.keys()}
+        names = {name for code in codes for name in code.co_names if name[:2] != "__"}
+        self._named |= names
+        scope = collections.ChainMap(function.__globals__, sys.modules if "import " in text else {})
+        parts = {name: scope[name] for name in names if name in scope}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             parts |= {name: cell.cell_contents} if cell != types.CellType() else {}
-        parts = _named_within(parts, names)
         if not text:  # Nothing tells its counters and logs from its constants, but the way that they are spelt.
             parts = {name: part for name, part in parts.items() if name.isupper() or type(part) not in (list, dict)}
         parts |= {"defaults": function.__defaults__, "keyword defaults": function.__kwdefaults__}
@@ -203,8 +206,14 @@ def _plain(value: Any) -> Any:
     return None if array.dtype.hasobject else digest(array.tobytes())
 
 
-def _is_users(file: str | None) -> bool:
-    return bool(file) and not (str(file).startswith(_LIBRARIES) or re.search("(site|dist)-packages", str(file)))
+def _is_users(file: str) -> bool:
+    return not (file.startswith(_LIBRARIES) or re.search("(site|dist)-packages", file))
+
+
+def _is_users_module(value: Any) -> bool:
+    return inspect.ismodule(value) and _is_users(
+        next(iter(vars(value).get("__path__", ())), vars(value).get("__file__") or "<frozen")
+    )
 
 
 def _is_known(code: Any) -> bool:
@@ -216,23 +225,13 @@ def _members(kind: type) -> dict[str, Any]:
     found = {}
     for base in kind.__mro__:
         home = sys.modules.get(base.__module__)
-        if home is None or base.__module__ == "__main__" or _is_users(getattr(home, "__file__", None)):
+        if home is None or base.__module__ == "__main__" or _is_users_module(home):
             for name, member in vars(base).items():
                 member = member.fget if isinstance(member, property) else member
                 member = member.__func__ if isinstance(member, staticmethod | classmethod) else member
                 is_method = inspect.isfunction(member) and name in ("__init__", "__post_init__", "__call__")
                 if is_method or not (name.startswith(("__", "_abc_")) or name == "metadata"):
                     found[name if base is kind else f"{base.__name__}.{name}"] = member
-    return found
-
-
-def _named_within(parts: Mapping[str, Any], names: set[str], depth: int = 3) -> dict[str, Any]:
-    """`parts`, with each of the user's modules replaced by those of its members that are among `names`."""
-    found = {name: part for name, part in parts.items() if not inspect.ismodule(part) and not name.startswith("__")}
-    for name, module in parts.items():
-        if depth and inspect.ismodule(module) and _is_users(getattr(module, "__file__", None)):
-            named = _named_within({key: vars(module)[key] for key in names & vars(module).keys()}, names, depth - 1)
-            found |= {f"{name}.{key}": part for key, part in named.items()}
     return found
 
 

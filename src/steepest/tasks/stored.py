@@ -64,15 +64,15 @@ def check_same_task(stored: Mapping[str, Any], task: Task) -> None:
 
 
 def check_same_start(stored: Any, policy: object) -> None:
-    """`stored` is what `start_identity` gave, or a hash from before format 3."""
-    now = start_identity(policy)
-    if isinstance(stored, dict) and isinstance(now, dict):
-        changed = differences(stored, now)
-    else:  # An earlier release's hash of a Controller cannot be computed again.
-        changed = [] if stored == now or (isinstance(stored, str) and isinstance(now, dict)) else ["its weights"]
-    if changed:
-        kind = "Controller" if isinstance(now, dict) else "one"
-        raise SteepestError(f"This run began from another policy. The {kind} given differs in {_some(changed)}.")
+    if changed := start_changes(stored, start_identity(policy)):
+        raise SteepestError(f"This run began from another policy or Controller. This one differs in {_some(changed)}.")
+
+
+def start_changes(stored: Any, now: Any) -> list[str]:
+    """Between two results of `start_identity`. Before format 3 a Controller had a hash, which cannot be checked."""
+    if isinstance(now, dict) and isinstance(stored, dict | str):
+        return differences(stored, now) if isinstance(stored, dict) else []
+    return [] if stored == now else ["its weights"]
 
 
 def _changes_without_facts(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
