@@ -11,7 +11,7 @@ import numpy as np
 import steepest
 from benchmarks import launch, sizes
 from benchmarks.tables import table, verdict
-from steepest.methods.on_policy.settings import LearnerMethod
+from steepest.methods.learner_settings import LearnerMethod
 from steepest.methods.registry import METHODS
 
 SEED = launch.SEEDS[0]

@@ -8,6 +8,11 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
 
+from steepest.methods.registry import settings_for
+from steepest.planning.plan import plan
+from steepest.planning.recipe import Recipe
+from steepest.tasks.resolve import resolve
+
 
 class Probe(gymnasium.Env):
     """Episodes of `length` steps that pay 1 a step and observe the step count. Override what differs."""
@@ -80,3 +85,7 @@ def python(*arguments, **options):
     """Run a new interpreter, and return the finished process with its output as text."""
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def planned(task, method="auto", policy=None, steps=None, target=None, gpu=False):
+    return plan(Recipe(resolve(task), settings_for(method), policy, steps, target), lambda: gpu)

@@ -5,15 +5,17 @@ import signal
 import gymnasium
 import numpy as np
 import pytest
+from probes import planned
 
 import steepest
-from steepest.methods.off_policy.dpg import Pathwise, Scale
+from steepest.methods.off_policy.dpg import Scale
+from steepest.planning.stage import Stage
 from steepest.policy import normaliser
 from steepest.tasks.policies import network_for
 from steepest.tasks.resolve import resolve
-from steepest.training import assembly, auto
 from steepest.training.driver import Driver, Report
-from steepest.training.race import Entrant, Race
+from steepest.training.learning import learner_for
+from steepest.training.schedule import Schedule
 
 
 @pytest.mark.parametrize(
@@ -28,12 +30,12 @@ from steepest.training.race import Entrant, Race
     ],
 )
 def test_the_choice_follows_sizes_and_spaces(task, policy, methods):
-    assert [method.name for method, _ in auto.choose(resolve(task), policy)] == methods
+    assert [stage.method.name for stage in planned(task, policy=policy).stages] == methods
 
 
 class Scripted(Driver):
     cost = 100
-    candidate = snapshot = restore = None
+    candidates = snapshot = restore = None
 
     def __init__(self, level_at):
         self.level_at, self.steps = level_at, 0
@@ -43,9 +45,14 @@ class Scripted(Driver):
         return Report(self.cost, np.zeros(0), 0, self.level_at(self.steps), {})
 
 
-def shares(*levels, head_start=0, total=100_000):
+def racing(drivers, head_start=0):
+    stages = [Stage("main", None, None, 0, 1000, 1000), Stage("rival", None, None, head_start, 1000, 1000)]
+    return Schedule(stages, lambda stage: drivers[stages.index(stage)] or pytest.fail("It was built too soon."))
+
+
+def shares(*levels, total=100_000):
     drivers = [Scripted(level) for level in levels]
-    race = Race([Entrant(lambda driver=driver: driver, 1000, 1000) for driver in drivers], head_start, "")
+    race = racing(drivers)
     for _ in range(total // 100):
         race.advance(total, 0)
     return [driver.steps / total for driver in drivers]
@@ -69,7 +76,7 @@ def test_one_wild_return_does_not_freeze_the_standings():
 
 def test_the_head_start_goes_to_the_last_entrant_and_builds_no_other():
     search = Scripted(lambda _: 0)
-    race = Race([Entrant(pytest.fail, 1, 1), Entrant(lambda: search, 1, 1)], 500, "")
+    race = racing([None, search], 500)
     for _ in range(5):
         race.advance(10**6, 0)
     assert search.steps == 500
@@ -100,19 +107,25 @@ def test_dpg_learns_the_same_whatever_the_size_of_the_rewards(factor):
     assert scaled["critic_loss"] == pytest.approx(plain["critic_loss"], rel=1e-2)
 
 
+def dpg_on(name, **settings):
+    task = resolve(name, {"max_episode_steps": 1000})
+    return learner_for(
+        planned(task, steepest.DPG(**settings)).stages[0].method, network_for(steepest.MLP(), task), task
+    )
+
+
 @pytest.mark.parametrize(
     ("mean", "mean_square", "endings", "future"),
     [(1, 1.2, 0, 100), (-1, 1.2, 0, 100), (1, 1.2, 0.01, 200), (0.3, 0.81, 0, 300), (0, 1, 0, 500), (0, 0, 0, 100)],
 )
 def test_dpg_looks_further_where_rewards_cancel_or_episodes_end(mean, mean_square, endings, future):
-    network = network_for(steepest.MLP(), resolve("Pendulum-v1"))
-    learner = Pathwise(steepest.DPG(), network, 1000, False, True)
+    learner = dpg_on("Pendulum-v1")
     gamma, _ = learner.discount(Scale(*np.array([mean, mean_square, 1, endings], np.float32)))
     assert 1 / (1 - float(gamma)) == pytest.approx(future, rel=1e-3)
 
 
 def test_with_many_actuators_endings_do_not_lengthen_the_view():
-    learner = Pathwise(steepest.DPG(), network_for(steepest.MLP(), resolve("Walker2d-v5")), 1000, False, True)
+    learner = dpg_on("Walker2d-v5")
     assert learner.discount(Scale(*np.array([1, 1.2, 1, 0.01], np.float32)))[1] == pytest.approx(100)
 
 
@@ -128,7 +141,7 @@ def test_with_many_actuators_endings_do_not_lengthen_the_view():
     ],
 )
 def test_an_ending_is_first_refunded_and_later_charged_where_pay_is_steady(settings, mean, mean_square, steps, charge):
-    learner = Pathwise(steepest.DPG(**settings), network_for(steepest.MLP(), resolve("Walker2d-v5")), 1000, False, True)
+    learner = dpg_on("Walker2d-v5", **settings)
     scale = Scale(*np.array([mean, mean_square, 1, 0.01], np.float32))
     assert learner.ending_charge(scale, np.float32(steps)) == pytest.approx(charge, abs=1e-6)
 
@@ -148,11 +161,10 @@ def test_a_rare_input_is_the_same_size_however_rare_and_ordinary_ones_keep_their
     ("task", "method", "steps", "directions"),
     [
         ("Hopper-v5", steepest.ARS(), 300_000, 16),
-        ("Hopper-v5", steepest.ARS(), 100_000, None),
-        ("Hopper-v5", steepest.ARS(step_size=1.5), 300_000, None),
-        ("Swimmer-v5", steepest.ARS(), 300_000, None),
+        ("Hopper-v5", steepest.ARS(), 100_000, 6),
+        ("Hopper-v5", steepest.ARS(step_size=1.5), 300_000, 6),
+        ("Swimmer-v5", steepest.ARS(), 300_000, 4),
     ],
 )
 def test_default_ars_widens_only_with_room(task, method, steps, directions):
-    task = resolve(task)
-    assert assembly.widened(task, *assembly.plan(task, method, None, 0)[0], steps).directions == directions
+    assert planned(task, method, steps=steps).stages[0].method.directions == directions

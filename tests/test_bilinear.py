@@ -4,11 +4,11 @@ import signal
 
 import numpy as np
 import pytest
+from probes import planned
 
 import steepest
 from steepest.tasks.policies import network_for
 from steepest.tasks.resolve import resolve
-from steepest.training import auto
 
 JOB = {"task": "Pendulum-v1", "env_args": {"max_episode_steps": 100}}
 
@@ -51,7 +51,9 @@ def test_a_linear_system_does_not_take_it_for_a_gain():
     ],
 )
 def test_it_opens_only_for_a_target_on_cheap_continuous_tasks(task, policy, has_target, opens):
-    assert (auto.choose(resolve(task), policy, has_target)[-1][1] == steepest.Bilinear()) == opens
+    assert (
+        planned(task, policy=policy, target=0.0 if has_target else None).stages[-1].policy == steepest.Bilinear()
+    ) == opens
 
 
 def test_the_opening_swings_a_pendulum_up():

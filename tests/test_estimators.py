@@ -14,9 +14,10 @@ from steepest.core.batch import Batch
 from steepest.estimators import returns
 from steepest.estimators.score import centred_ranks, mean_of_others
 from steepest.methods.search.gradient import gaussian_gradient
+from steepest.planning import start
+from steepest.planning.defaults import filled
 from steepest.rollouts import open_rollouts
 from steepest.tasks import lqr
-from steepest.training import start
 from steepest.training.learning import learner_for
 
 GAMMA = 0.9
@@ -64,7 +65,9 @@ def estimator(horizon=4, values=None, **settings):
     task = system(horizon)
     defaults = {"gamma": GAMMA, "discount_steps": True, "standardise": False, "learn_std": True, "initial_std": STD}
     begun = start.fresh(steepest.Linear(), task, 0)
-    learner = learner_for(steepest.REINFORCE(episodes=EPISODES, **defaults | settings), begun, task)
+    learner = learner_for(
+        filled(steepest.REINFORCE(episodes=EPISODES, **defaults | settings), task, begun), begun.actor, task
+    )
     state = learner.initial(np.random.default_rng(0), begun.weights._replace(params=PARAMS))
     critic = state.critic and state.critic._replace(centre=-2.0, spread=5.0)  # Any function is a valid baseline.
 

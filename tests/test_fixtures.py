@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -38,14 +39,16 @@ def test_stored_policies_act_as_they_did(folder):
 def test_stored_runs_go_on(folder, name, tmp_path):
     out = shutil.copytree(folder / name, tmp_path / name)
     stored, rows = json.loads((out / "run.json").read_text())["result"], []
+    stored_release = json.loads((out / "run.json").read_text())["versions"]["steepest"]
     run = steepest.resume(out, steps=2 * stored["steps"], callback=rows.append)
-    assert stored["steps"] < rows[0]["steps"] <= run.steps and not run.notes
+    assert stored["steps"] < rows[0]["steps"] <= run.steps
+    assert ["Another release" in note for note in run.notes] == [True] * (stored_release != steepest.__version__)
     assert [row["iteration"] for row in run.history] == list(range(1, len(run.history) + 1))
 
 
 def test_a_stored_opening_goes_on(tmp_path):
     out = shutil.copytree(FOLDERS[1] / "opening", tmp_path / "opening")
-    run = steepest.resume(out, steps=5120)
+    run = steepest.resume(out, callback=lambda row: signal.raise_signal(signal.SIGINT))
     assert [row["steps"] for row in run.history] == [2560, 5120] and str(run.policy.actor) == "bilinear"
 
 
@@ -53,7 +56,6 @@ def test_a_run_of_format_1_outlives_a_resume_that_ends_before_its_first_checkpoi
     out = shutil.copytree(FOLDERS[0] / "replaying", tmp_path / "replaying")
     with pytest.raises(ZeroDivisionError):
         steepest.resume(out, steps=384, on_start=lambda *_: 1 / 0)
-    assert json.loads((out / "run.json").read_text())["recipe"]["settings"]["whiten"] is False
     assert steepest.resume(out).steps == 384
 
 

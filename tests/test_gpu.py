@@ -14,9 +14,10 @@ from probes import Point, assert_same_run, limited, python, same_weights
 import steepest
 from steepest import MLP, PPO, TRPO
 from steepest.core.runtime import has_gpu
+from steepest.planning import start
 from steepest.rollouts import open_rollouts
 from steepest.tasks.resolve import resolve
-from steepest.training import api, assembly
+from steepest.training import api
 
 pytestmark = pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
 
@@ -34,7 +35,7 @@ def recorded_sizes(folder):
 @pytest.mark.parametrize("name", ["Pendulum-v1", "CartPole-v1", "Acrobot-v1"])
 def test_a_populations_returns_agree_with_the_cpus(name):
     task = resolve(name)
-    actor, weights = assembly.plan(task, steepest.ES(), MLP(), 0)[0][1][:2]
+    actor, weights = start.fresh(MLP(), task, 0)[:2]
     members = weights.params + 0.1 * np.random.default_rng(0).standard_normal((16, actor.size), np.float32)
     gpu, cpu = (
         open_rollouts(task, actor, 1, 1, large=large).play(
@@ -60,7 +61,7 @@ def test_a_populations_returns_agree_with_the_cpus(name):
 def test_an_update_agrees_with_the_cpus(task, method, monkeypatch, tmp_path):
     def first_update(**options):
         run = steepest.train(task, method, "mlp", 3e8, callback=stop_after(1), validate_every=0, **options)
-        return run.last_policy.weights.params - assembly.plan(resolve(task), TRPO(), MLP(), 0)[0][1].weights.params
+        return run.last_policy.weights.params - start.fresh(MLP(), resolve(task), 0).weights.params
 
     gpu = first_update(out=tmp_path)
     assert recorded_sizes(tmp_path) is not None

@@ -9,9 +9,10 @@ from probes import Point, Probe, limited
 import steepest
 from steepest.core.runtime import jax_scope
 from steepest.methods.on_policy.natural import Natural
+from steepest.planning import start
+from steepest.planning.defaults import filled
 from steepest.rollouts import open_rollouts
 from steepest.tasks.resolve import resolve
-from steepest.training import start
 from steepest.training.learning import learner_for
 
 NO_CRITIC = {"weighting": "to_go", "baseline": "time", "episodes": 20}
@@ -35,7 +36,7 @@ def played(learner, task, weights, noise):
 def first_state(method, kind=Point):
     task = resolve(limited(kind))
     begun = start.fresh(steepest.Linear(), task, 0)
-    learner = learner_for(method, begun, task)
+    learner = learner_for(filled(method, task, begun), begun.actor, task)
     return task, learner, learner.initial(np.random.default_rng(0), begun.weights)
 
 

@@ -27,7 +27,7 @@ class Tightrope(Probe):
 
 
 def test_an_estimated_survival_bonus_steers_a_search_but_not_its_reported_returns(monkeypatch):
-    from steepest.methods.search import Search
+    from steepest.methods.search.base import Search
 
     told, tell = [], Search.tell
     monkeypatch.setattr(Search, "tell", lambda self, values: told.append(values.mean()) or tell(self, values))

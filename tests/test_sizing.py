@@ -9,23 +9,22 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from probes import Point, assert_same_run, limited, python
+from probes import Point, assert_same_run, limited, planned, python
 
 import steepest
 from steepest import CMA, ES, MLP, PPO, TRPO
 from steepest.core.runtime import jax_scope
-from steepest.methods.registry import settings_for
+from steepest.planning import plan, start
 from steepest.rollouts import open_rollouts
 from steepest.tasks.resolve import resolve
-from steepest.training import api, assembly, sizing
+from steepest.training import api
 
 PENDULUM = resolve("Pendulum-v1")
 SHORT = {"max_episode_steps": 10}
 
 
 def sizes_for(method, steps, policy=MLP(), task=PENDULUM):  # noqa: B008 (a shape is frozen)
-    method = settings_for(method)
-    return sizing.gpu_sizes(task, method, assembly.plan(task, method, policy, 0)[0][1], steps)
+    return planned(task, method, policy, steps, gpu=True).gpu
 
 
 @pytest.mark.parametrize("method", ["es", "ars", "cma", "ga", "trpo", "ppo", "reinforce"])
@@ -46,11 +45,6 @@ def test_sizes_grow_with_the_budget_and_leave_enough_iterations(steps):
     assert min(steps / 2, 2**19 * 200 * 2000) <= episodes * 200 * 2000 <= steps
     assert min(steps / 2, 2**20 * 500) <= learner["batch"] * 500 <= steps
     assert learner["batch"] % learner["slots"] == 0
-
-
-def test_a_comparison_can_ask_beforehand():
-    assert [api.suits_gpu(PENDULUM, TRPO(), None, steps) for steps in (10**6, 10**8)] == [False, True]
-    assert not api.suits_gpu(PENDULUM, ES(population=10**6), "mlp", 10**12)
 
 
 def test_a_larger_population_takes_longer_steps_only_where_parameters_outnumber_it():
@@ -83,7 +77,6 @@ def test_the_users_own_size_is_kept_even_if_it_equals_the_default(method, kept):
 
 def test_a_default_stays_open_through_other_changes_and_into_a_worker():
     assert "population" in sizes_for(pickle.loads(pickle.dumps(ES().replace({"sigma": 0.1}))), 10**10)
-    assert ES() == ES(population=32) and json.dumps(ES().to_json()) == json.dumps(ES(population=32).to_json())
 
 
 def test_with_a_simulator_on_the_host_only_large_updates_move_and_nothing_is_resized():
@@ -95,7 +88,7 @@ def test_with_a_simulator_on_the_host_only_large_updates_move_and_nothing_is_res
 
 
 def test_a_row_of_parameters_for_each_group_plays_as_a_row_for_each_episode():
-    actor, weights = assembly.plan(PENDULUM, ES(), MLP((5,)), 0)[0][1][:2]
+    actor, weights = start.fresh(MLP((5,)), PENDULUM, 0)[:2]
     members = np.random.default_rng(0).normal(size=(3, actor.size)).astype(np.float32)
     with open_rollouts(PENDULUM, actor, 1, 1, large=True) as rollouts:
         grouped, each = (
@@ -122,7 +115,7 @@ def test_a_run_keeps_a_gpus_sizes_when_resumed_without_one(method, sizes, tmp_pa
         raise InterruptedError
 
     with monkeypatch.context() as patch:
-        patch.setattr(api, "gpu_sizes", lambda *_: sizes)
+        patch.setattr(plan, "gpu_sizes", lambda *_: sizes)
         patch.setattr(api, "has_gpu", lambda: True)
         whole = train()
         with pytest.raises(InterruptedError):

@@ -61,7 +61,11 @@ def mixed_policy(**settings):
     rng = np.random.default_rng(0)
     taken = np.column_stack([rng.normal(size=(12, 2)), rng.integers(3, size=12)])
     samples = Samples(rng.normal(size=(12, 2)), taken, rng.normal(size=12), (np.arange(12) < 10) / 10)
-    return Natural(steepest.NPG(**settings), network, 10, False, True), rng.normal(size=network.size + 2) / 2, samples
+    return (
+        Natural(steepest.NPG(**{"max_kl": 0.03, "learn_std": True} | settings), network, 10, False),
+        rng.normal(size=network.size + 2) / 2,
+        samples,
+    )
 
 
 def learners_matrix(learner, theta, samples):

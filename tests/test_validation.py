@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from steepest.core.batch import Episodes
+from steepest.planning.plan import validation_sizes
 from steepest.training.driver import Candidate
 from steepest.training.validation import Validator
 
@@ -20,16 +21,20 @@ class Scripted:
         return Episodes(returns.astype(float), lengths, failed, np.zeros(len(seeds), bool))
 
 
+def validator_for(scripted, budget, target=None, seed=0):
+    return Validator(scripted, validation_sizes(scripted.task, budget), seed, target, None)
+
+
 def candidate(quality):
     return Candidate("any", None, quality)
 
 
 def stopping_point(horizon, quality_at):
-    validator = Validator(Scripted(horizon, lambda q, seeds: (q + seeds % 7, horizon, False)), 0, 10**6, None, None)
+    validator = validator_for(Scripted(horizon, lambda q, seeds: (q + seeds % 7, horizon, False)), 10**6)
     steps = 0
     while steps < 10**6 and not validator.has_converged(150 * horizon):
         steps += 512
-        validator.ledger.credit += 512
+        validator.state.credit += 512
         if validator.is_due(steps):
             validator.check(candidate(quality_at(steps)), steps)
     return steps, validator
@@ -54,7 +59,7 @@ def test_a_passing_peak_is_kept_although_it_was_only_screened():
 
 
 def test_with_costs_a_later_failure_beats_a_sooner_one_and_survival_beats_both():
-    validator = Validator(Scripted(100, lambda length, _: (-length, length, length < 100)), 0, 10**5, None, None)
+    validator = validator_for(Scripted(100, lambda length, _: (-length, length, length < 100)), 10**5)
     kept = []
     for steps, length in enumerate([3, 90, 5, 100, 50], 1):
         validator.check(candidate(length), steps, thorough=True)
@@ -67,9 +72,9 @@ def test_a_target_needs_a_margin_over_the_noise(mean, confirmed):
     def alternating(quality, seeds):
         return quality + (-1.0) ** np.arange(len(seeds)), 100, False
 
-    validator = Validator(Scripted(100, alternating), 0, 10**6, 10.0, None)
+    validator = validator_for(Scripted(100, alternating), 10**6, 10.0)
     validator.check(candidate(mean), 1)
-    assert validator.ledger.confirmed == confirmed
+    assert validator.state.confirmed == confirmed
 
 
 def test_trying_again_and_again_seldom_confirms_a_policy_that_sometimes_falls():
@@ -78,23 +83,23 @@ def test_trying_again_and_again_seldom_confirms_a_policy_that_sometimes_falls():
 
     passed = 0
     for seed in range(50):
-        validator = Validator(Scripted(1000, falling), seed, 10**6, 100.0, None)
+        validator = validator_for(Scripted(1000, falling), 10**6, 100.0, seed)
         for steps in range(1, 11):
             validator.check(candidate(105), steps)
-        passed += validator.ledger.confirmed
+        passed += validator.state.confirmed
     assert passed <= 12  # Eighteen episodes at every try would let about half of those screened through.
 
 
 @pytest.mark.parametrize(("fell_before", "quality", "episodes"), [(False, 101, 18), (True, 110, 18), (True, 102, 36)])
 def test_a_thin_margin_takes_more_episodes_after_a_fall(fell_before, quality, episodes):
-    validator = Validator(Scripted(1000, lambda q, _: (q, 1000, False)), 0, 10**6, 100.0, None)
+    validator = validator_for(Scripted(1000, lambda q, _: (q, 1000, False)), 10**6, 100.0)
     validator.check(candidate(0 if fell_before else 99), 1)
     validator.check(candidate(quality), 2)
-    assert validator.ledger.confirmed and validator.steps == 1000 * (4 + episodes)
+    assert validator.state.confirmed and validator.steps == 1000 * (4 + episodes)
 
 
 def test_the_highest_possible_return_can_be_a_target():
-    validator = Validator(Scripted(1000, lambda q, _: (q, 1000, False)), 0, 10**6, 100.0, None)
+    validator = validator_for(Scripted(1000, lambda q, _: (q, 1000, False)), 10**6, 100.0)
     for steps, quality in enumerate([0, 100], 1):
         validator.check(candidate(quality), steps)
-    assert validator.ledger.confirmed
+    assert validator.state.confirmed

@@ -16,11 +16,12 @@ from steepest.core.trees import Array
 from steepest.estimators import metrics, returns
 from steepest.methods.on_policy.base import Samples
 from steepest.methods.on_policy.natural import Natural
+from steepest.planning import start
+from steepest.planning.defaults import filled
 from steepest.policy import distributions
 from steepest.rollouts import open_rollouts
 from steepest.tasks.base import Task
 from steepest.tasks.resolve import resolve
-from steepest.training import start
 
 _FIXED = {"initial_std": 0.5, "learn_std": False, "schedule": "constant", **tools.WHOLE_EPISODES}
 
@@ -86,13 +87,14 @@ def fisher(quick: bool) -> Section:
     begun = [start.fresh(MLP((8,) if quick else (64, 64)), task, seed) for seed in seeds]
     budget = 0 if quick else 20_000
     policies = [tools.train(task, rule, budget, *each).policies[-1] for each in zip(seeds, begun, strict=True)]
-    learner = Natural(rule, begun[0].actor, task.horizon, finite_horizon=False, adapts=False)
+    usual = filled(rule.replace({"normalise": False}), task, begun[0])
+    learner = Natural(usual, begun[0].actor, task.horizon, finite_horizon=False)
     with jax_scope():
         batches = [_batch(learner, task, *each) for each in zip(policies, seeds, strict=True)]
 
         def judged(kind: str, share: float, iterations: int) -> Array:
             """For each seed, (the step's gain as a share of the best at equal KL, its KL over the limit)."""
-            variant = dataclasses.replace(learner, settings=dataclasses.replace(rule, fisher=kind, subsample=share))
+            variant = dataclasses.replace(learner, settings=dataclasses.replace(usual, fisher=kind, subsample=share))
             return np.array([_judge(learner, *batch, _step(variant, *batch, iterations)) for batch in batches])
 
         best = judged("analytic", 1.0, 300)[:, :1]

@@ -12,12 +12,14 @@ from steepest.analysis.gradients.sampling import Sample, Sampler, gather
 from steepest.analysis.gradients.subject import Subject
 from steepest.core.trees import Array
 from steepest.methods.declare import Method
+from steepest.planning import start
+from steepest.planning.defaults import filled
+from steepest.planning.start import Start
 from steepest.rollouts import open_rollouts
 from steepest.tasks import lqr
 from steepest.tasks.base import Task
 from steepest.tasks.resolve import resolve
-from steepest.training import assembly, start
-from steepest.training.start import Start
+from steepest.training.driver import open_driver
 
 FIRST_SEED = 100  # Lower seeds were used to choose settings.
 WHOLE_EPISODES = {"weighting": "to_go", "baseline": "time"}
@@ -75,13 +77,13 @@ class Course:
 
 def train(task: Task, method: Method, budget: int, seed: int, begun: Start | None = None) -> Course:
     """The method's own updates, with none of the validation that would pick the best of them."""
-    planned = [(method, begun or start.fresh(Linear(), task, seed))]
-    with open_rollouts(task, planned[0][1].actor, 1, budget) as rollouts:
-        driver = assembly.assemble(planned, rollouts, seed)
-        steps, held = [0], [planned[0][1][:2]]
+    begun = begun or start.fresh(Linear(), task, seed)
+    with open_rollouts(task, begun.actor, 1, budget) as rollouts:
+        driver = open_driver(filled(method, rollouts.task, begun), begun, rollouts, seed)
+        steps, held = [0], [begun[:2]]
         while driver.fits(budget - steps[-1]):
             steps.append(steps[-1] + driver.advance(budget - steps[-1], steps[-1] / budget).steps)
-            held.append(driver.candidate()[1:])
+            held.append(driver.candidates()[0][1:])
     return Course(np.array(steps), [Policy(*each) for each in held])
 
 
@@ -107,6 +109,5 @@ def draw_costs(axes: Any, task: LinearSystem, first: tuple[float, float], second
 
 def settings_of(method: Method) -> str:
     """As Python, with only what differs from the defaults."""
-    rules = method.rules()
-    changed = {name: value for name, value in method.to_json().items() if value != rules[name][0]}
+    changed = method.changes()
     return f"`{type(method).__name__}({', '.join(f'{name}={value!r}' for name, value in changed.items())})`"

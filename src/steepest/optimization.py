@@ -11,11 +11,12 @@ import numpy as np
 from steepest.core.errors import SteepestError, checked_seed, finite_number, whole_number
 from steepest.core.trees import Array
 from steepest.estimators.score import is_flat
-from steepest.methods import search as searches
 from steepest.methods.declare import Method
 from steepest.methods.registry import METHODS, settings_for
+from steepest.methods.search.base import Search
 from steepest.methods.search.noise import next_rounds
 from steepest.methods.search.settings import SearchMethod
+from steepest.planning.defaults import open_search
 
 Bounds: TypeAlias = Any
 """(low, high); or as in SciPy, a (low, high) pair for each element, or a `scipy.optimize.Bounds`."""
@@ -48,7 +49,7 @@ class Maximum:
 
 def search(
     x0: Any, sigma: Any = 1.0, method: str | Method = "cma", seed: int = 0, *, bounds: Bounds | None = None
-) -> searches.Search[Any]:
+) -> Search[Any]:
     """A search to drive yourself: `ask()` for points, `tell(values)`, and read its recommendation from `x`.
 
     Args:
@@ -62,7 +63,7 @@ def search(
     if not isinstance(settings, SearchMethod):
         names = ", ".join(name for name, kind in METHODS.items() if issubclass(kind, SearchMethod))
         raise SteepestError(f"{settings.name} needs a task to train on. For a plain function choose from: {names}.")
-    for name in ("sigma", "episodes", "survival_bonus"):
+    for name in ("sigma", "episodes", "max_rounds", "survival_bonus", "bonus_share"):
         if getattr(settings, name) is not None:
             raise SteepestError(f"The setting {name} is for training policies. Here sigma is an argument of its own.")
     x0 = np.atleast_1d(_numbers("x0", x0))
@@ -71,7 +72,7 @@ def search(
     sigma = _numbers("sigma", sigma, x0.shape)
     if not (np.isfinite(sigma).all() and sigma.min() >= 0 and sigma.max() > 0):
         raise SteepestError("sigma must be finite and positive; 0 is allowed for some elements, to hold them fixed.")
-    return searches.create(settings, x0, sigma, *_limits(bounds, x0), checked_seed(seed))
+    return open_search(settings, x0, sigma, *_limits(bounds, x0), checked_seed(seed))
 
 
 def maximize(

@@ -1,11 +1,11 @@
 """`steepest train` and `steepest resume`."""
 
 import contextlib
-import functools
 import os
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -41,6 +41,9 @@ def train(
     ] = None,
     env_args: options.EnvArgs = None,
     cluster: options.Cluster = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print every value that the run would use, and stop.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Train a policy on a task."""
@@ -49,25 +52,22 @@ def train(
     from steepest.training.folder import FolderTaken
 
     controller = policy if policy and ".py:" in policy else None
+    with options.stdout_reserved():
+        asked: dict[str, Any] = {
+            "method": settings_for(method, options.parse_pairs("--set", settings)),
+            "policy": options.named(controller) if controller else policy,
+            "env_args": options.parse_pairs("--env-arg", env_args),
+        } | {"steps": options.parse_steps(steps), "target": target, "seed": seed, "cluster": cluster}
+        planned = api.dry_run(task, **asked) if dry_run else None
+    if planned:
+        options.print_json(planned) if as_json else print(*_plan_lines(planned), sep="\n")
+        return
     with options.stdout_reserved(), Display() as display:
-        train_into = functools.partial(
-            api.train,
-            task,
-            settings_for(method, options.parse_pairs("--set", settings)),
-            options.named(controller) if controller else policy,
-            options.parse_steps(steps),
-            target,
-            seed,
-            workers,
-            env_args=options.parse_pairs("--env-arg", env_args),
-            callback=display.update,
-            on_start=display.start,
-            cluster=cluster,
-        )
-        run = train_into(out) if out else None
+        asked |= {"workers": workers, "callback": display.update, "on_start": display.start}
+        run = api.train(task, out=out, **asked) if out else None
         while run is None:
             with contextlib.suppress(FolderTaken):  # Runs that start together choose the same name.
-                run = train_into(options.unused_folder(task))
+                run = api.train(task, out=options.unused_folder(task), **asked)
     _conclude(run, as_json, task, controller, env_args)
 
 
@@ -99,6 +99,15 @@ def resume(
     _conclude(run, as_json, task, controller, env_args)
 
 
+def _plan_lines(plan: dict[str, Any], indent: str = "") -> Iterator[str]:
+    for name, value in plan.items():
+        for label, part in [("stage", stage) for stage in value] if name == "stages" else [(name, value)]:
+            if isinstance(part, dict):
+                yield from (f"{indent}{label}:", *_plan_lines(part, indent + "  "))
+            else:
+                yield f"{indent}{label}: {part}"
+
+
 def _conclude(run: "Run", as_json: bool, task: str | None, controller: str | None, env_args: list[str] | None) -> None:
     if as_json:
         options.print_json(run.summary())
@@ -121,10 +130,9 @@ def _describe(run: "Run") -> list[str]:
 
 
 def _next_commands(run: "Run", task: str | None, controller: str | None, env_args: list[str]) -> list[str]:
-    from steepest.policy.actors.network import Network
     from steepest.tasks.stored import is_inert, is_registered
 
-    is_network = isinstance(run.policy.actor, Network)
+    is_network = run.policy.actor.controller is None
     again = ["--task", task] if task and not is_registered(task) else []
     again += ["--controller", controller] if controller and not is_network else []
     for pair in env_args:

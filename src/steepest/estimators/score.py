@@ -45,3 +45,8 @@ def centred_ranks(values: Array) -> Array:
     _, position, ties = np.unique(values, return_inverse=True, return_counts=True)
     ranks = (np.cumsum(ties) - (ties + 1) / 2)[position]
     return (ranks - (len(values) - 1) / 2) / max(len(values) - 1, 1)
+
+
+def recent_average(average: Array, latest: Array, count: Array, share: float) -> Array:
+    """A running average of `count` noisy iterates, made up of about this `share` of them, the latest."""
+    return average + (latest - average) / (1 + share * count)

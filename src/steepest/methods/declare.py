@@ -1,12 +1,15 @@
 """How a method declares each setting once, for Python, `--set`, `steepest list` and a run's record."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 from steepest.core.errors import SteepestError, unknown, whole_number
+from steepest.policy.actors.base import Actor
+from steepest.tasks.base import Task
 
 PYTHON_OBJECT = "<Python object>"
 """Stands in a run's record for a setting that only code can supply."""
@@ -48,16 +51,25 @@ def _field(default: Any, rule: Rule) -> Any:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Method:
-    """A method's settings. One whose default is None is chosen to suit the task."""
+    """A method's settings. One that is None is left open, and a plan fills it in to suit the task."""
 
     name: ClassVar[str]
+    family: ClassVar[str]  # Which driver runs it.
 
     def __post_init__(self) -> None:
         for name, (default, rule) in self.rules().items():
             if not (default is None and getattr(self, name) is None):
                 object.__setattr__(self, name, _checked(f"{self.name}'s {name}", getattr(self, name), rule))
 
+    def check(self, task: Task, actor: Actor) -> None:
+        """Refuse what this method cannot do. Here and in `least_steps`, no setting is open."""
+
+    def least_steps(self, size: int, episode_steps: int) -> int:
+        """The budget that one iteration needs, for a policy of `size` parameters."""
+        raise NotImplementedError
+
     @classmethod
+    @functools.cache
     def rules(cls) -> dict[str, tuple[Any, Rule]]:
         """Each setting's default and rule. A subclass that only changes a default inherits the rule."""
         rules = {
@@ -77,6 +89,10 @@ class Method:
     def to_json(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in self.rules()}
         return {k: v if v is None or isinstance(v, str | int | float) else PYTHON_OBJECT for k, v in values.items()}
+
+    def changes(self) -> dict[str, Any]:
+        """The settings that differ from their defaults, as JSON values."""
+        return {name: value for name, value in self.to_json().items() if value != self.rules()[name][0]}
 
 
 def _checked(name: str, value: Any, rule: Rule) -> Any:

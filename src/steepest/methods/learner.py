@@ -10,9 +10,10 @@ import numpy as np
 from steepest.core.batch import Batch, Moments
 from steepest.core.trees import Array
 from steepest.estimators import returns
-from steepest.methods.on_policy.settings import LearnerMethod
+from steepest.methods.learner_settings import LearnerMethod
 from steepest.policy import distributions, normaliser
-from steepest.policy.actors.network import INPUT_LIMIT, Network, Weights
+from steepest.policy.actors.base import Weights
+from steepest.policy.actors.network import INPUT_LIMIT, Network
 
 Info: TypeAlias = dict[str, Array]
 Settings = TypeVar("Settings", bound=LearnerMethod)
@@ -28,10 +29,8 @@ class Learner(abc.ABC, Generic[Settings]):
     network: Network
     horizon: int
     finite_horizon: bool
-    adapts: bool  # Whether the policy's normaliser follows the data.
 
     off_policy: ClassVar[bool] = False  # If so, the next batch is collected while it updates.
-    foresight: ClassVar[int] = 200  # The most steps ahead that the default discount looks.
 
     @abc.abstractmethod
     def initial(self, rng: np.random.Generator, start: Weights) -> Any: ...
@@ -39,11 +38,6 @@ class Learner(abc.ABC, Generic[Settings]):
     @abc.abstractmethod
     def update(self, state: Any, batch: Batch, seed: Array, progress: Array) -> tuple[Any, Info]:
         """Learn from one batch. `progress` is the share of the budget spent."""
-
-    @property
-    def rows_per_step(self) -> int:
-        """How many rows of inputs an update holds at once, for each new step."""
-        return 1
 
     def acting(self, state: Any) -> Weights:
         weights: Weights = state.weights
@@ -55,16 +49,10 @@ class Learner(abc.ABC, Generic[Settings]):
     def noise(self, rng: np.random.Generator, steps: int, slots: int) -> Array:
         return distributions.unit_noise(rng, self.network.actions, steps, slots)
 
-    @property
-    def gamma(self) -> float:
-        if self.settings.gamma is not None:
-            return self.settings.gamma
-        return 1.0 if self.finite_horizon else 1 - 1 / min(max(self.horizon / 2, 20), self.foresight)
-
     def prepare(self, batch: Batch, moments: Moments) -> tuple[Batch, Moments]:
         """The batch as training should see it, and the moments with its inputs merged in."""
         clean = {name: jnp.nan_to_num(getattr(batch, name), posinf=0.0, neginf=0.0) for name in _UNCHECKED}
-        batch = returns.charge_failures(batch._replace(**clean), self.gamma, self.horizon)
+        batch = returns.charge_failures(batch._replace(**clean), self.settings.gamma, self.horizon)
         if self.finite_horizon:
             batch = batch._replace(terminated=batch.terminated | (batch.age + 1 >= self.horizon))
         reach = jnp.where(moments.variance > 0, _OUTLIER * jnp.sqrt(moments.variance), jnp.inf)
@@ -72,7 +60,7 @@ class Learner(abc.ABC, Generic[Settings]):
         return batch, normaliser.merge(jnp, moments, normaliser.of_rows(jnp, inputs, rows(batch.valid)))
 
     def follow(self, weights: Weights, moments: Moments) -> Weights:
-        return weights._replace(centre=moments.mean, gain=normaliser.gain(jnp, moments)) if self.adapts else weights
+        return normaliser.applied(jnp, weights, moments) if self.settings.normalise else weights
 
     def critic_inputs(self, inputs: Array, age: Array, moments: Moments) -> Array:
         """Normalised inputs, and the time where the horizon ends the return."""

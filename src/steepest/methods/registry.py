@@ -1,11 +1,13 @@
 """Every method by name."""
 
+import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from steepest.core.errors import SteepestError, unknown
-from steepest.methods.declare import Method, count, positive
+from steepest.methods.declare import Method
+from steepest.methods.model_based.settings import Nominal
 from steepest.methods.off_policy.settings import DPG
 from steepest.methods.on_policy.settings import NPG, PPO, REINFORCE, TRPO
 from steepest.methods.search.settings import ARS, CMA, ES, FD, GA, Uniform
@@ -18,36 +20,26 @@ class Auto(Method):
     name = "auto"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Nominal(Method):
-    """Fit A and B by least squares, and use the fit's Riccati gain. For linear systems."""
-
-    name = "nominal"
-    episodes: int | None = count(None, "rollouts between fits; by default a tenth of those so far")
-    excitation: float | None = positive(
-        None, "noise on the inputs, in typical inputs; by default 1, or enough to match the system's own noise"
-    )
-
-
-METHODS: dict[str, type[Method]] = {
-    method.name: method for method in (Auto, REINFORCE, NPG, TRPO, PPO, DPG, ES, ARS, FD, CMA, GA, Uniform, Nominal)
+# The simplest first. Implementations are named, not imported: JAX takes longer to load than many searches to finish.
+_IMPLEMENTATIONS: dict[type[Method], str] = {
+    Uniform: "search.selection:UniformSampling",
+    ARS: "search.gradient:RandomSearch",
+    FD: "search.gradient:FiniteDifferences",
+    ES: "search.gradient:EvolutionStrategy",
+    GA: "search.selection:Genetic",
+    CMA: "search.cma:CovarianceAdaptation",
+    Nominal: "model_based.nominal",
+    REINFORCE: "on_policy.first_order:Reinforce",
+    NPG: "on_policy.natural:Natural",
+    TRPO: "on_policy.natural:Natural",
+    PPO: "on_policy.first_order:Proximal",
+    DPG: "off_policy.dpg:DeterministicGradient",
 }
-
-# Settings that format 1 lacks, with the values that its runs had in effect.
-_ADDED: dict[str, dict[str, Any]] = {"dpg": {"whiten": False, "daring": 0.0, "caution": 0.0}}
-# Defaults that were once stored as numbers, and that are now left open.
-_ONCE_FIXED = {"ars": {"step_size": 1.5}, "dpg": {"effort": 0.015, "smoothing": 0.08, "average": 7000} | _ADDED["dpg"]}
+METHODS = {method.name: method for method in _IMPLEMENTATIONS} | {Auto.name: Auto}
 
 
-def migrated(record: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored record of a `method` and its `settings`, with any settings that have been added since."""
-    return {**record, "settings": _ADDED.get(record["method"], {}) | record["settings"]}
-
-
-def as_stored(method: Method, stored: Mapping[str, Any]) -> Method:
-    """`method`, with the former defaults under which a stored run began."""
-    former = _ONCE_FIXED.get(method.name, {}).items()
-    return method.replace({k: v for k, v in former if getattr(method, k) is None and stored.get(k) == v})
+def implementation(settings: Method) -> Any:
+    return pkgutil.resolve_name(f"steepest.methods.{_IMPLEMENTATIONS[METHODS[settings.name]]}")
 
 
 def settings_for(method: str | Method | type[Method], changes: Mapping[str, Any] | None = None) -> Method:

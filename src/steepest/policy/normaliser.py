@@ -4,6 +4,7 @@ import numpy as np
 
 from steepest.core.batch import Moments
 from steepest.core.trees import Array, Namespace
+from steepest.policy.actors.base import Weights
 
 _ROUNDING = 1e-7  # A spread this small beside the mean is float32 jitter, not signal.
 _USUAL_DEVIATION = 0.75  # Mean absolute deviation, in standard deviations. A Gaussian's is 0.8.
@@ -38,6 +39,10 @@ def gain(xp: Namespace, moments: Moments) -> Array:
     spread = xp.sqrt(moments.variance)
     varies = spread > _ROUNDING * xp.abs(moments.mean)
     return xp.where(varies, 1 / xp.where(varies, spread, 1), xp.where(moments.count > 0, 0.0, 1.0))
+
+
+def applied(xp: Namespace, weights: Weights, moments: Moments) -> Weights:
+    return weights._replace(centre=moments.mean, gain=gain(xp, moments))
 
 
 def tempered_gain(xp: Namespace, earlier: Array, old: Moments, new: Moments, rows: Array) -> Array:

@@ -23,8 +23,9 @@ _ENDINGS = {
 }
 
 
-def run_page(recipe: Mapping[str, Any], result: Mapping[str, Any], history: Rows, versions: Mapping[str, str]) -> Page:
-    """From the three parts of a run's record, and its history."""
+def run_page(record: Mapping[str, Any], result: Mapping[str, Any], history: Rows, versions: Mapping[str, str]) -> Page:
+    """From the parts of a run's record, and its history."""
+    recipe = record["recipe"]
     rows = _thinned(history)
     checked = _thinned([row for row in history if row["validation"] is not None])
     levels = [] if recipe["target"] is None else [("target", recipe["target"])]
@@ -34,7 +35,10 @@ def run_page(recipe: Mapping[str, Any], result: Mapping[str, Any], history: Rows
     general = {name.replace("_", " "): value for name, value in recipe.items() if name not in ("task", "settings")}
     settings = [
         Table.of_pairs({"task": task["label"], "arguments": task["args"] or None, **general}, "As asked for"),
-        Table.of_pairs({name: str(value) for name, value in recipe["settings"].items()}, "The method's settings"),
+        *(
+            Table.of_pairs(stage["settings"], f"The settings of {stage['method']}")
+            for stage in record["plan"]["stages"]
+        ),
         Table.of_pairs(versions, "Versions"),
     ]
     return Page(

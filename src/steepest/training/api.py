@@ -7,31 +7,26 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import steepest
 from steepest.core import storage
-from steepest.core.errors import SteepestError, whole_number
+from steepest.core.errors import SteepestError
 from steepest.core.runtime import has_gpu, one_blas_thread
 from steepest.methods.declare import Method
-from steepest.methods.registry import migrated, settings_for
-from steepest.methods.search.settings import SearchMethod
+from steepest.methods.registry import settings_for
+from steepest.planning.plan import Plan, plan
+from steepest.planning.recipe import Recipe, stored_method
+from steepest.planning.start import PolicyLike, interpret
+from steepest.policy import shapes
 from steepest.policy.actors.controller import Controller
 from steepest.policy.loading import load
 from steepest.policy.policy import Policy
 from steepest.rollouts import Rollouts, open_rollouts
-from steepest.tasks.base import Task
 from steepest.tasks.resolve import TaskLike, resolve
 from steepest.tasks.stored import check_same_start, check_same_task, checked_identity, from_record
-from steepest.training import assembly
+from steepest.training import migration
 from steepest.training.folder import CHECKPOINT, RECORD, START, RunFolder, refuse_taken
-from steepest.training.loop import DEFAULT_STEPS, Callback, Trainer
-from steepest.training.recipe import (
-    Recipe,
-    stored_method,
-    stored_shape,
-    stored_sizes,
-)
+from steepest.training.loop import Callback, Trainer
 from steepest.training.run import Run
-from steepest.training.sizing import gpu_sizes
-from steepest.training.start import PolicyLike, Start, interpret
 
 Announce: TypeAlias = Callable[[str, int], object]
 
@@ -70,18 +65,20 @@ def train(
         cluster: A Dask scheduler's address or a `distributed.Client`, whose workers score a search's population.
     """
     began = time.perf_counter()
-    settings = settings_for(method)
-    path = None if out is None else Path(out)
-    if path:
+    if path := None if out is None else Path(out):
         refuse_taken(path)
-    resolved = resolve(task, env_args)
-    recipe = Recipe(resolved, settings, interpret(policy, resolved), _budget(steps), target, seed, validate_every)
-    with _trainer(recipe, workers, cluster, began, fresh=True) as trainer:
-        if path is None:
-            return _finish(trainer, None, callback, on_start)
+    recipe = _recipe(
+        task, env_args, method, policy, steps=steps, target=target, seed=seed, validate_every=validate_every
+    )
+    with _trainer(recipe, plan(recipe, _gpu_unless(cluster)), workers, cluster, began) as trainer:
         start = recipe.policy if isinstance(recipe.policy, Policy) else None
-        with RunFolder.create(path, trainer.record, start) as folder:
-            return _finish(trainer, folder, callback, on_start)
+        with RunFolder.create(path, trainer.record, start) if path else contextlib.nullcontext() as folder:
+            return trainer.run(folder, callback, on_start)
+
+
+def dry_run(task: TaskLike, cluster: Any = None, **asked: Any) -> dict[str, Any]:
+    """The plan that `train` would store for these arguments."""
+    return plan(_recipe(task, **asked), _gpu_unless(cluster)).to_json()
 
 
 def resume(
@@ -106,81 +103,83 @@ def resume(
     folder = RunFolder(Path(out))
     folder.read_record()
     with folder:
-        with storage.damage_named(folder.path / RECORD):
-            stored = migrated(folder.read_record()["recipe"])
-            identity, settings, start = checked_identity(stored["task"]), stored_method(stored, method), stored["start"]
-            warm = stored["policy"] == "start"
-            policy = load(folder.path / START, controller) if warm else stored_shape(stored["policy"])
-            numbers = [stored[name] for name in ("steps", "target", "seed", "validate_every")]
-            sizes = stored_sizes(stored, settings)
         if controller is not None and not isinstance(controller, Controller):
             raise SteepestError("To resume, give the whole Controller again: its bounds and scale matter.")
+        with storage.damage_named(folder.path / RECORD):
+            record = folder.read_record()
+            stored = record["recipe"]
+            identity, settings = checked_identity(stored["task"]), stored_method(stored, method)
+            shape, start = stored["policy"], stored["start"]
+            policy = load(folder.path / START, controller) if shape == "start" else shape and shapes.from_json(shape)
+            numbers = [stored[name] for name in ("steps", "target", "seed", "validate_every")]
         recipe = Recipe(from_record(identity, task, env_args), settings, policy, *numbers)
-        recipe = dataclasses.replace(recipe, gpu=sizes)
         check_same_task(identity, recipe.task)
         check_same_start(start, policy)
-        if steps is not None:
-            recipe = dataclasses.replace(recipe, steps=_budget(steps))
-        with _trainer(recipe, workers, cluster, began, fresh=False) as trainer:
-            trainer.record["task"] = identity
-            if (checkpoint := folder.path / CHECKPOINT).exists():
-                header, arrays = storage.read_arrays(checkpoint, "checkpoint")
-                with storage.damage_named(checkpoint):
-                    if migrated(header["recipe"]) | {"steps": None} != stored | {"steps": None}:
-                        raise SteepestError(f"{checkpoint} does not belong to the run that {RECORD} describes.")
-                    trainer.restore(header, arrays)
+        header, arrays = _checkpoint(folder, record, recipe)
+        recipe = recipe if steps is None else dataclasses.replace(recipe, steps=steps)
+        with storage.damage_named(folder.path / (CHECKPOINT if arrays else RECORD)):
+            is_ours = header["plan"].get("release") == steepest.__version__
+            planned = Plan.from_json(header["plan"], settings) if is_ours else None
+        if planned is None:
+            planned = migration.replanned(recipe, header, _gpu_unless(cluster))
+        elif recipe.steps:
+            planned = dataclasses.replace(planned, budget=recipe.steps, patience=0)
+        with _trainer(recipe, planned, workers, cluster, began, identity) as trainer:
+            if arrays:
+                with storage.damage_named(folder.path / CHECKPOINT):
+                    trainer.restore(header, arrays, is_ours)
                 del arrays
             folder.write_record(trainer.record)
-            return _finish(trainer, folder, callback, on_start)
+            return trainer.run(folder, callback, on_start)
 
 
-def suits_gpu(task: Task, method: Method, policy: PolicyLike, steps: int | None) -> bool:
-    """Whether `train` would use a GPU, where there is one. A run that it would refuse does not."""
-    try:
-        return gpu_sizes(task, method, assembly.plan(task, method, interpret(policy, task), 0)[0][1], steps) is not None
-    except SteepestError:
-        return False
+def _recipe(task: TaskLike, env_args: Any, method: str | Method, policy: PolicyLike, **numbers: Any) -> Recipe:
+    settings, resolved = settings_for(method), resolve(task, env_args)
+    return Recipe(resolved, settings, interpret(policy, resolved), **numbers)
+
+
+def _checkpoint(folder: RunFolder, record: dict[str, Any], recipe: Recipe) -> migration.Checkpoint:
+    """Without one, the record stands for its header."""
+    path = folder.path / CHECKPOINT
+    if not path.exists():
+        return {"plan": {"stages": [{"policy": None}]}} | record, {}
+    header, arrays = storage.read_arrays(path, "checkpoint")
+    with storage.damage_named(path):
+        plans = [stored.get("plan", {}) | {"budget": 0, "patience": 0} for stored in (header, record)]
+        same_release = plans[0].get("release") == plans[1].get("release")
+        if _essence(header["recipe"]) != _essence(record["recipe"]) or (same_release and plans[0] != plans[1]):
+            raise SteepestError(f"{path} does not belong to the run that {RECORD} describes.")
+        return migration.in_format_3(header, arrays, recipe)
+
+
+def _essence(recipe: Mapping[str, Any]) -> list[Any]:
+    """What stays the same through resumes, in any release."""
+    defaults = settings_for(recipe["method"]).to_json()
+    given = {name: value for name, value in recipe["settings"].items() if value != defaults.get(name, value)}
+    return [
+        given,
+        *(recipe[name] for name in ("task", "method", "policy", "start", "target", "seed", "validate_every")),
+    ]
+
+
+def _gpu_unless(cluster: Any) -> Callable[[], bool]:
+    return lambda: cluster is None and has_gpu()
 
 
 @contextlib.contextmanager
-def _trainer(recipe: Recipe, workers: int | None, cluster: Any, began: float, fresh: bool) -> Iterator[Trainer]:
-    with one_blas_thread():
-        planned = assembly.plan(recipe.task, recipe.method, recipe.policy, recipe.seed, recipe.target is not None)
-        if fresh and cluster is None:
-            sizes = gpu_sizes(recipe.task, recipe.method, planned[0][1], recipe.steps)
-            if sizes is not None and has_gpu():
-                recipe = dataclasses.replace(recipe, gpu=sizes)
-        if recipe.gpu:
-            planned = [(settings.replace(recipe.gpu), start) for settings, start in planned]
-        elif len(planned) == 1:
-            ((settings, start),) = planned
-            planned = [(assembly.widened(recipe.task, settings, start, recipe.steps or DEFAULT_STEPS), start)]
-        with _rollouts(recipe, planned, workers, cluster) as rollouts:
-            yield Trainer(recipe, rollouts, assembly.assemble(planned, rollouts, recipe.seed), began)
+def _trainer(
+    recipe: Recipe, planned: Plan, workers: int | None, cluster: Any, began: float, identity: Any = None
+) -> Iterator[Trainer]:
+    with one_blas_thread(), _rollouts(recipe, planned, workers, cluster) as rollouts:
+        yield Trainer(recipe, planned, rollouts, began, identity)
 
 
-def _rollouts(recipe: Recipe, planned: list[tuple[Method, Start]], workers: int | None, cluster: Any) -> Rollouts:
-    actor = planned[0][1].actor
+def _rollouts(recipe: Recipe, planned: Plan, workers: int | None, cluster: Any) -> Rollouts:
+    actor = recipe.actor(planned.stages[0].policy)
     if cluster is None:
-        steps = recipe.steps or DEFAULT_STEPS
-        return open_rollouts(
-            recipe.task, actor, workers, steps, assembly.compiles(recipe.method), recipe.gpu is not None
-        )
-    if not all(isinstance(method, SearchMethod) for method, _ in planned):
+        return open_rollouts(recipe.task, actor, workers, planned.budget, planned.compiles, planned.gpu is not None)
+    if any(stage.method.family != "search" for stage in planned.stages):
         raise SteepestError("A cluster scores the population of a parameter search. Name one, such as --method cma.")
     from steepest.rollouts.cluster import ClusterRollouts
 
     return ClusterRollouts(recipe.task, actor, cluster)
-
-
-def _finish(trainer: Trainer, folder: RunFolder | None, callback: Callback | None, on_start: Announce | None) -> Run:
-    if on_start:
-        on_start(trainer.description, trainer.budget)
-    run = trainer.run(folder, callback)
-    if folder:
-        folder.write_result(trainer.record, run)
-    return run
-
-
-def _budget(steps: float | None) -> int | None:
-    return None if steps is None else whole_number("steps", steps)

@@ -1,19 +1,25 @@
 """A driver joins one method to the rollouts. The loop sees nothing else of either."""
 
 import abc
+import pkgutil
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from steepest.core.batch import Episodes
 from steepest.core.trees import Array
-from steepest.policy.actors.controller import ControllerActor
-from steepest.policy.actors.network import Network, Weights
+from steepest.methods.declare import Method
+from steepest.planning.start import Start
+from steepest.policy.actors.base import Actor, Weights
+from steepest.rollouts import Rollouts
 from steepest.tasks.base import Task
+
+# For each family of methods. They are named and not imported, since only learners need JAX.
+_DRIVERS = {"search": "searching:SearchDriver", "learner": "learning:drive", "model": "nominal:NominalDriver"}
 
 
 class Candidate(NamedTuple):
     method: str
-    actor: Network | ControllerActor
+    actor: Actor
     weights: Weights
 
 
@@ -30,19 +36,12 @@ class Report(NamedTuple):
     promise: float | None = None  # The return to hope for without exploration noise, if above `level`.
 
     @classmethod
-    def of(cls, episodes: Episodes, level: float, info: Mapping[str, Any]) -> "Report":
+    def of(cls, episodes: Episodes, level: float, **info: Any) -> "Report":
         finished = episodes.returns[~episodes.cut]
         return cls(episodes.steps, finished, int(episodes.failed.sum()), level, info, episodes.faults)
 
 
 class Driver(abc.ABC):
-    description: str
-
-    @property
-    def effort(self) -> float:
-        """What a training step costs, in validation steps."""
-        return 1.0
-
     @property
     @abc.abstractmethod
     def cost(self) -> int:
@@ -53,21 +52,25 @@ class Driver(abc.ABC):
         """One iteration of at most `remaining` steps. `progress` is the share of the budget spent."""
 
     @abc.abstractmethod
-    def candidate(self) -> Candidate:
-        """The policy that the method would deliver now."""
+    def candidates(self) -> list[Candidate]:
+        """The policy that the method would deliver now, and any others that are worth a last validation."""
 
     @abc.abstractmethod
-    def snapshot(self) -> dict[str, Array]: ...
+    def snapshot(self) -> dict[str, Array]:
+        """Another release takes the `delivered` weights, and each part of `state` that it can use."""
 
     @abc.abstractmethod
     def restore(self, saved: Mapping[str, Array]) -> bool:
         """False if training goes on from fresh episodes, and so not exactly as it would have."""
 
-    def candidates(self) -> list[Candidate]:
-        return [self.candidate()]
-
     def fits(self, remaining: int) -> bool:
         return self.cost <= remaining
+
+
+def open_driver(settings: Method, start: Start, rollouts: Rollouts, seed: int) -> Driver:
+    make = pkgutil.resolve_name(f"steepest.training.{_DRIVERS[settings.family]}")
+    driver: Driver = make(settings, start, rollouts, seed)
+    return driver
 
 
 class EpisodeBudget:

@@ -34,14 +34,14 @@ class RunFolder:
         self.path = path
 
     @classmethod
-    def create(cls, path: Path, recipe: Mapping[str, Any], start: Policy | None) -> Self:
+    def create(cls, path: Path, record: Mapping[str, Any], start: Policy | None) -> Self:
         with storage.writing(path):
             if not path.exists():
                 # Filled under another name, so that no moment finds the folder without its record.
                 draft = cls(path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}"))
                 draft.path.mkdir(parents=True)
                 try:
-                    draft._begin(recipe, start)
+                    draft._begin(record, start)
                     draft.path.rename(path)
                     return cls(path)
                 except OSError:
@@ -52,7 +52,7 @@ class RunFolder:
             refuse_taken(path)
             with cls(path) as folder:
                 refuse_taken(path)
-                folder._begin(recipe, start)
+                folder._begin(record, start)
         return folder
 
     def __enter__(self) -> Self:
@@ -67,27 +67,23 @@ class RunFolder:
             raise SteepestError(f"{self.path} holds no run: there is no {RECORD} in it.")
         return storage.read_json(self.path / RECORD, "run")
 
-    def write_record(self, recipe: Mapping[str, Any], result: Mapping[str, Any] | None = None) -> None:
-        record = storage.stamp("run") | {
-            "recipe": recipe,
-            "result": storage.finite_or_null(result),
-            "versions": versions(),
-        }
-        storage.write_atomically(self.path / RECORD, json.dumps(record, indent=2) + "\n")
+    def write_record(self, record: Mapping[str, Any], result: Mapping[str, Any] | None = None) -> None:
+        whole = {**storage.stamp("run"), **record, "result": storage.finite_or_null(result), "versions": versions()}
+        storage.write_atomically(self.path / RECORD, json.dumps(whole, indent=2) + "\n")
 
     def write_history(self, history: list[Row]) -> None:
         columns = list({name: None for row in history for name in row})
         table = Table(columns, [[row.get(name) for name in columns] for row in history])
         storage.write_atomically(self.path / HISTORY, table.to_csv())
 
-    def write_result(self, recipe: Mapping[str, Any], run: Run) -> None:
-        self.write_record(recipe, run.summary())
-        run_page(recipe, run.summary(), run.history, versions()).write(self.path / page.FILE_NAME)
+    def write_result(self, record: Mapping[str, Any], run: Run) -> None:
+        self.write_record(record, run.summary())
+        run_page(record, run.summary(), run.history, versions()).write(self.path / page.FILE_NAME)
 
-    def _begin(self, recipe: Mapping[str, Any], start: Policy | None) -> None:
+    def _begin(self, record: Mapping[str, Any], start: Policy | None) -> None:
         if start:
             start.save(self.path / START)
-        self.write_record(recipe)
+        self.write_record(record)
 
 
 def locked(path: Path, kind: str) -> filelock.BaseFileLock:

@@ -8,74 +8,41 @@ import numpy as np
 
 from steepest.core import seeds, trees
 from steepest.core.batch import Batch
-from steepest.core.errors import SteepestError
 from steepest.core.runtime import jax_scope, jit
 from steepest.core.trees import Array
 from steepest.methods.learner import Info, Learner
-from steepest.methods.off_policy.dpg import Pathwise
-from steepest.methods.on_policy.first_order import Proximal, Reinforce
-from steepest.methods.on_policy.natural import Natural
-from steepest.methods.on_policy.settings import LearnerMethod, OnPolicyMethod
-from steepest.policy.actors.network import Network, Weights
+from steepest.methods.learner_settings import LearnerMethod
+from steepest.methods.registry import implementation
+from steepest.planning.start import Start
+from steepest.policy.actors.base import Actor, Weights
 from steepest.rollouts import Rollouts, compiled
 from steepest.rollouts.pieces import pad
 from steepest.tasks.base import Task
 from steepest.tasks.plant.task import Plant
 from steepest.training.driver import Candidate, Driver, EpisodeBudget, Report
-from steepest.training.start import Start
-from steepest.training.tally import Tally
-
-LEARNERS: dict[str, type[Learner[Any]]] = {
-    "reinforce": Reinforce,
-    "npg": Natural,
-    "trpo": Natural,
-    "ppo": Proximal,
-    "dpg": Pathwise,
-}
-MAX_BATCH_NUMBERS = 500_000_000
-_RESTARTS_UNTIL = 40_000  # Steps.
+from steepest.training.running_returns import RunningReturns
 
 
-def learner_for(settings: LearnerMethod, start: Start, task: Task) -> Learner[Any]:
-    if not isinstance(start.actor, Network):
-        raise SteepestError(
-            f"{settings.name} needs a policy with an action distribution, which a Controller lacks. "
-            "Tune it with cma, es, ars, fd, ga or uniform."
-        )
-    kind = LEARNERS[settings.name]
-    if kind is Pathwise and task.actions.logits:
-        raise SteepestError("dpg needs continuous actions. Use trpo or ppo for discrete ones.")
-    return kind(settings, start.actor, task.horizon, task.finite_horizon, start.adapts and settings.normalise)
+def learner_for(settings: LearnerMethod, actor: Actor, task: Task) -> Learner[Any]:
+    learner: Learner[Any] = implementation(settings)(settings, actor, task.horizon, task.finite_horizon)
+    return learner
 
 
 def drive(settings: LearnerMethod, start: Start, rollouts: Rollouts, seed: int) -> Driver:
-    whole = isinstance(settings, OnPolicyMethod) and settings.whole_episodes
-    return (EpisodeDriver if whole else BatchDriver)(learner_for(settings, start, rollouts.task), start, rollouts, seed)
-
-
-def _check_size(learner: Learner[Any], steps: int) -> None:
-    if steps * learner.rows_per_step * learner.network.input_size > MAX_BATCH_NUMBERS:
-        raise SteepestError(
-            f"A batch of {steps:,} steps of {learner.network.input_size:,} inputs would pass the limit of "
-            f"{MAX_BATCH_NUMBERS:,} numbers in an update. Use a smaller batch."
-        )
+    kind = EpisodeDriver if getattr(settings, "episodes", 0) else BatchDriver
+    return kind(learner_for(settings, start.actor, rollouts.task), start, rollouts, seed)
 
 
 class LearnerDriver(Driver):
     def __init__(self, learner: Learner[Any], start: Start, rollouts: Rollouts, seed: int) -> None:
         self._learner, self._rollouts, self._seed, self._iteration = learner, rollouts, seed, 0
-        self.description = f"{learner.settings.name} ({start.actor})"
         with jax_scope(rollouts.large):
             self._state = learner.initial(seeds.generator(seed, seeds.Purpose.START, 1), start.weights)
         self._info: Info = {}
         self._fetch()
 
-    @property
-    def effort(self) -> float:
-        return 4.0 if self._rollouts.task.cheap else 1.0
-
-    def candidate(self) -> Candidate:
-        return Candidate(self._learner.settings.name, self._learner.network, self._delivered)
+    def candidates(self) -> list[Candidate]:
+        return [Candidate(self._learner.settings.name, self._learner.network, self._delivered)]
 
     def _next_generator(self) -> np.random.Generator:
         self._iteration += 1
@@ -87,14 +54,14 @@ class LearnerDriver(Driver):
         self._acting, self._delivered = (
             Weights._make(map(np.array, view(self._state))) for view in (self._learner.acting, self._learner.delivered)
         )
-        return {"method": self._learner.settings.name} | {k: np.asarray(v).item() for k, v in self._info.items()}
+        return {k: np.asarray(v).item() for k, v in self._info.items()}
 
     def _learn(self, batch: Batch, rng: np.random.Generator, progress: float) -> dict[str, Any]:
         """An off-policy learner is left running, so that it works while the next batch is collected."""
         earlier = self._fetch() if self._learner.off_policy else None
         with jax_scope(self._rollouts.large):
             self._state, self._info = _update(self._learner, self._state, batch, seeds.draw(rng), np.float64(progress))
-        return earlier or self._fetch()
+        return self._fetch() if earlier is None else earlier
 
     def snapshot(self) -> dict[str, Array]:
         own = {"iteration": self._iteration, "acting": self._acting, "delivered": self._delivered}
@@ -114,13 +81,10 @@ class BatchDriver(LearnerDriver):
     """Batches of a fixed number of steps, across which episodes run on."""
 
     def __init__(self, learner: Learner[Any], start: Start, rollouts: Rollouts, seed: int) -> None:
-        settings = learner.settings
-        assert settings.slots and settings.batch
-        self._slots: int = min(settings.slots, settings.batch) if rollouts.task.copyable else 1
-        self._steps: int = settings.batch // self._slots
-        _check_size(learner, self.cost)
+        self._slots: int = learner.settings.slots
+        self._steps: int = learner.settings.batch // self._slots
         super().__init__(learner, start, rollouts, seed)
-        self._tally, self._started = Tally.empty(self._slots), False
+        self._running, self._started = RunningReturns.empty(self._slots), False
 
     @property
     def cost(self) -> int:
@@ -145,19 +109,19 @@ class BatchDriver(LearnerDriver):
         else:
             batch, faults = rollouts.collect(learner.network, self._acting, noise, episode_seeds)
             info = self._learn(batch, rng, progress)
-        self._tally, returns = self._tally.add(batch)
-        level, promise = self._tally.outlook(rollouts.task.horizon, rollouts.task.termination == "failure")
-        ends_early = self._tally.has_terminations
+        self._running, returns = self._running.add(batch)
+        level, promise = self._running.outlook(rollouts.task.horizon, rollouts.task.termination == "failure")
+        ends_early = self._running.has_terminations
         return Report(self.cost, returns, int(batch.failed.sum()), level, info, tuple(faults), ends_early, promise)
 
     def _is_due_restart(self) -> bool:
         """Where nothing ends a long episode, a young policy gets stuck (on its back, say) and fills its memory
         with how to make the best of that. So at first the slots start afresh, at growing intervals."""
-        task = self._rollouts.task
-        if not self._learner.off_policy or self._tally.has_terminations or task.horizon < 500 or not task.copyable:
+        until = getattr(self._learner.settings, "restart_until", 0)
+        if not until or self._running.has_terminations:
             return False
         done, due = self._iteration - 1, 0
-        while due < done and due * self.cost < _RESTARTS_UNTIL:
+        while due < done and due * self.cost < until:
             due += -(-(64 + due * self.cost // 300) // self._steps)
         return due == done
 
@@ -167,15 +131,15 @@ class BatchDriver(LearnerDriver):
         staggered = task.time_limited and self._steps < task.horizon and self._slots > 1 and not task.finite_horizon
         ages = rng.integers(task.horizon if staggered else 1, size=self._slots)
         self._rollouts.start(self._learner.network, seeds.draw(rng, self._slots), ages)
-        self._tally, self._started = self._tally.reopened(ages > 0), True
+        self._running, self._started = self._running.reopened(ages > 0), True
 
     def snapshot(self) -> dict[str, Array]:
         slots = self._rollouts.snapshot() if self._started else []
-        return super().snapshot() | trees.flatten({"tally": self._tally, "slots": slots})
+        return super().snapshot() | trees.flatten({"running": self._running, "slots": slots})
 
     def restore(self, saved: Mapping[str, Array]) -> bool:
         super().restore(saved)
-        self._tally, slots = Tally(**trees.branch(saved, "tally")), trees.branch(saved, "slots")
+        self._running, slots = RunningReturns(**trees.branch(saved, "running")), trees.branch(saved, "slots")
         if slots:
             by_slot: dict[str, dict[str, Array]] = {str(slot): {} for slot in range(self._slots)}
             for path, leaf in slots.items():  # In one pass, since there may be thousands of slots.
@@ -190,9 +154,7 @@ class EpisodeDriver(LearnerDriver):
 
     def __init__(self, learner: Learner[Any], start: Start, rollouts: Rollouts, seed: int) -> None:
         super().__init__(learner, start, rollouts, seed)
-        settings, task = learner.settings, rollouts.task
-        self._budget = EpisodeBudget(task, settings.episodes or max(settings.batch // task.horizon, 8))
-        _check_size(learner, self._budget.episodes * task.horizon)
+        self._budget = EpisodeBudget(rollouts.task, learner.settings.episodes)
 
     @property
     def cost(self) -> int:
@@ -216,7 +178,7 @@ class EpisodeDriver(LearnerDriver):
         while steps // 4 >= max(episodes.lengths.max(), 16):
             steps //= 4
         info = self._learn(pad(episodes.trajectories, steps), rng, progress)
-        return Report.of(episodes, float(episodes.returns.mean()), info)
+        return Report.of(episodes, float(episodes.returns.mean()), **info)
 
     def snapshot(self) -> dict[str, Array]:
         return super().snapshot() | {"longest": self._budget.longest}

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import dataclasses
+import functools
 import json
 import time
 from collections.abc import Callable, Mapping
@@ -8,26 +9,28 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+import steepest
 from steepest.core import storage, trees
 from steepest.core.errors import SteepestError
+from steepest.core.trees import Array
+from steepest.planning.plan import Plan
+from steepest.planning.recipe import Recipe
+from steepest.planning.stage import Stage
+from steepest.policy.actors.base import Weights
 from steepest.policy.policy import FILE_NAME, Policy
 from steepest.rollouts import Rollouts
-from steepest.training.driver import Candidate, Driver
+from steepest.training import migration
+from steepest.training.driver import Candidate, Driver, open_driver
 from steepest.training.folder import CHECKPOINT, RunFolder, versions
 from steepest.training.interruption import interruption
-from steepest.training.recipe import Recipe
 from steepest.training.run import Row, Run
+from steepest.training.schedule import Schedule
 from steepest.training.validation import Validator
 
 Callback: TypeAlias = Callable[[Row], object]
 
-DEFAULT_STEPS = 1_000_000
 _CHECKPOINT_SECONDS = 2.0
 _CHECKPOINT_SHARE = 0.02  # Of the time. A large checkpoint is written less often.
-
-
-def default_budget(iteration_cost: int) -> int:
-    return max(DEFAULT_STEPS, 300 * iteration_cost)
 
 
 @dataclasses.dataclass
@@ -42,27 +45,29 @@ class Progress:
 
 
 class Trainer:
-    def __init__(self, recipe: Recipe, rollouts: Rollouts, driver: Driver, began: float) -> None:
-        self._recipe, self._rollouts, self._driver, self._began = recipe, rollouts, driver, began
-        self.description = driver.description
-        self.budget = recipe.steps or default_budget(driver.cost) * (1 if recipe.target is None else 3)
-        if not driver.fits(self.budget):
-            raise SteepestError(
-                f"A budget of {self.budget:,} steps is too small: one iteration of {driver.description} "
-                f"on this task needs {driver.cost:,}."
-            )
-        self._validator = Validator(rollouts, recipe.seed, self.budget, recipe.target, recipe.validate_every)
+    def __init__(self, recipe: Recipe, plan: Plan, rollouts: Rollouts, began: float, identity: Any = None) -> None:
+        """`identity` is the task's as first stored, when a run goes on."""
+        self._recipe, self._plan, self._rollouts, self._began, self._identity = recipe, plan, rollouts, began, identity
+        self._inherited: dict[str, Weights] = {}
+        self._schedule = Schedule(plan.stages, functools.partial(_driver, recipe, rollouts, self._inherited))
+        self._validator = Validator(rollouts, plan.validation, recipe.seed, recipe.target, recipe.validate_every)
         self._progress, self._about = Progress(), recipe.task.about()
-        self.record = recipe.to_json()
         self.history: list[Row] = []
         self._saved_best: Candidate | None = None
         self._first_versions: dict[str, str] = {}
 
-    def run(self, folder: RunFolder | None, callback: Callback | None) -> Run:
+    @functools.cached_property
+    def record(self) -> dict[str, Any]:
+        asked = self._recipe.to_json(self._identity)
+        return {"recipe": asked | ({"gpu": self._plan.gpu} if self._plan.gpu else {}), "plan": self._plan.to_json()}
+
+    def run(self, folder: RunFolder | None, callback: Callback | None, on_start: Callable[..., Any] | None) -> Run:
         progress, validator = self._progress, self._validator
+        if on_start:
+            on_start(self._plan.describe(self._recipe), self._plan.budget)
         with interruption() as interrupted:
             if isinstance(self._recipe.policy, Policy) and not validator.best:
-                validator.check(self._driver.candidate(), 0, thorough=True)
+                validator.check(self._schedule.candidate(), 0, thorough=True)
             save_at = time.perf_counter() + _CHECKPOINT_SECONDS
             while not (stopped := self._reason_to_stop()) and not interrupted.is_set():
                 row = self._iterate()
@@ -74,8 +79,8 @@ class Trainer:
             if folder and not stopped:
                 self._save(folder)  # Before the closing validation, which an unbroken run would not make.
             if stopped != "target" and progress.closed_at != progress.steps:
-                for candidate in self._driver.candidates():
-                    if not validator.ledger.confirmed:
+                for candidate in self._schedule.candidates():
+                    if not validator.state.confirmed:
                         validator.check(candidate, progress.steps, thorough=True)
                 progress.closed_at = progress.steps
             self._saved_best = None
@@ -83,27 +88,31 @@ class Trainer:
                 self._save(folder)
             elif folder:
                 self._save_best(folder)
-            return self._result("target" if validator.ledger.confirmed else stopped or "interrupted", folder)
+            run = self._result("target" if validator.state.confirmed else stopped or "interrupted", folder)
+            if folder:
+                folder.write_result(self.record, run)
+            return run
 
     def _reason_to_stop(self) -> str | None:
-        recipe, steps, task = self._recipe, self._progress.steps, self._rollouts.task
-        if self._validator.ledger.confirmed:
+        steps, schedule = self._progress.steps, self._schedule
+        if self._validator.state.confirmed:
             return "target"
-        if not self._driver.fits(self.budget - steps):
+        if not schedule.upcoming(self._plan.budget - steps):
             return "budget"
-        patience = max(150 * min(task.horizon, 1000), 30 * self._driver.cost)
-        open_ended = recipe.steps is None and recipe.target is None and recipe.validate_every != 0
+        if not (self._plan.patience and steps):
+            return None
+        patience = max(self._plan.patience, 30 * schedule.driver(schedule.role).cost)
         closed = self._progress.closed_at == steps  # The closing validation must not revive a run on resume.
-        return "converged" if open_ended and (closed or self._validator.has_converged(patience)) else None
+        return "converged" if closed or self._validator.has_converged(patience) else None
 
     def _iterate(self) -> Row:
-        progress, validator = self._progress, self._validator
-        report = self._driver.advance(self.budget - progress.steps, progress.steps / self.budget)
+        progress, validator, schedule, budget = self._progress, self._validator, self._schedule, self._plan.budget
+        report = schedule.advance(budget - progress.steps, progress.steps / budget)
         progress.steps += report.steps
-        validator.ledger.credit += report.steps * self._driver.effort
+        validator.state.credit += report.steps * schedule.stages[schedule.role].step_cost
         validation = None
         if validator.is_due(progress.steps, report):
-            validation = validator.check(self._driver.candidate(), progress.steps)
+            validation = validator.check(schedule.candidate(), progress.steps)
         self._note_faults([*report.faults])
         self.history.append(
             {
@@ -115,6 +124,7 @@ class Trainer:
                 "failures": report.failures,
                 "validation": validation,
                 "best": validator.best_return,
+                "method": schedule.stages[schedule.role].method.name,
                 **report.info,
             }
         )
@@ -150,7 +160,7 @@ class Trainer:
         overhead = progress.overhead_steps + self._rollouts.overhead_steps
         return Run(
             policy=policy,
-            last_policy=self._policy(self._driver.candidate()),
+            last_policy=self._policy(self._schedule.candidate()),
             score=float(episodes.returns.mean()),
             returns=episodes.returns,
             failure_rate=float(episodes.failed.mean()),
@@ -160,23 +170,24 @@ class Trainer:
             seconds=self._seconds,
             history=self.history,
             method=self._recipe.method.name,
-            description=self.description,
+            description=self._plan.describe(self._recipe, self._schedule.begun),
             chosen=best.method,
             stopped=stopped,
             path=self._rollouts.path,
             facts=self._recipe.task.assess(policy),
             notes=notes,
             out=folder.path if folder else None,
+            plan=self._plan.to_json(),
         )
 
     def _save(self, folder: RunFolder) -> None:
-        ledger, best = self._validator.snapshot()
+        validation, best = self._validator.snapshot(self._recipe.policy)
         overhead = self._progress.overhead_steps + self._rollouts.overhead_steps
         progress = dataclasses.replace(self._progress, seconds=self._seconds, overhead_steps=overhead)
-        header = {"recipe": self.record, "progress": dataclasses.asdict(progress), "ledger": ledger}
+        header = self.record | {"progress": dataclasses.asdict(progress), "validation": validation}
         header["versions"] = versions() | self._first_versions  # A race loads JAX only when it needs it.
         history = np.frombuffer(json.dumps(self.history).encode(), np.uint8)
-        arrays = trees.flatten({"driver": self._driver.snapshot(), "best": best, "history": history})
+        arrays = trees.flatten({"schedule": self._schedule.snapshot(), "best": best, "history": history})
         storage.write_arrays(folder.path / CHECKPOINT, "checkpoint", header, arrays)
         folder.write_history(self.history)
         self._save_best(folder)
@@ -187,24 +198,33 @@ class Trainer:
             self._policy(best).save(folder.path / FILE_NAME)
             self._saved_best = best
 
-    def restore(self, header: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
-        self._progress = Progress(**header["progress"])
-        if self._progress.steps > self.budget:
-            raise SteepestError(f"This run has already taken {self._progress.steps:,} steps; --steps is its total.")
-        self.history = json.loads(arrays["history"].tobytes())
-        if not self._driver.restore(trees.branch(arrays, "driver")):
-            self._progress.notes.append(
-                f"The environment could not be replayed to where it was at step {self._progress.steps:,}, so "
-                "training went on from fresh episodes and differs from an unbroken run."
-            )
-        self._validator.restore(header["ledger"], trees.branch(arrays, "best"), self._driver.candidates())
+    def restore(self, header: Mapping[str, Any], arrays: Mapping[str, Array], is_ours: bool) -> None:
+        """`is_ours` says that this release wrote the checkpoint."""
+        progress = self._progress = migration.known(Progress, header["progress"])
+        if progress.steps > self._plan.budget:
+            raise SteepestError(f"This run has already taken {progress.steps:,} steps; --steps is its total.")
+        self.history, saved = json.loads(arrays["history"].tobytes()), trees.branch(arrays, "schedule")
+        is_exact = self._schedule.restore(
+            saved if is_ours else migration.fitted(saved, self._schedule, self._inherited)
+        )
+        self._validator.restore(header["validation"], trees.branch(arrays, "best"), self._recipe)
         self._saved_best = self._validator.best  # After Ctrl-C, the folder's policy is newer than this one.
-        self._first_versions = dict(header.get("versions", {}))  # Steepest 0.1.0 stored none.
-        self._note_other_versions()
-
-    def _note_other_versions(self) -> None:
-        first, notes = self._first_versions, self._progress.notes
+        first = self._first_versions = dict(header.get("versions", {})) | {"steepest": steepest.__version__}
         changes = [f"{name} {first[name]} to {now}" for name, now in versions().items() if first.get(name, now) != now]
-        note = f"Versions changed during this run ({', '.join(changes)}), so it may differ from an unbroken one."
-        if changes and note not in notes and not self._reason_to_stop():
-            notes.append(note)
+        notes = {
+            f"The environment could not be replayed to where it was at step {progress.steps:,}, so training went on "
+            "from fresh episodes and differs from an unbroken run.": not is_exact,
+            f"Another release of Steepest trained this run to step {progress.steps:,}. It went on from those policies "
+            f"with the method and defaults of {steepest.__version__}, so it differs from an unbroken run.": not is_ours,
+            f"Versions changed during this run ({', '.join(changes)}), so it may differ from an unbroken one.": changes,
+        }
+        if not self._reason_to_stop():
+            progress.notes += [note for note, holds in notes.items() if holds and note not in progress.notes]
+
+
+def _driver(recipe: Recipe, rollouts: Rollouts, inherited: Mapping[str, Weights], stage: Stage) -> Driver:
+    """`inherited` has the last policy of each stage that another release began."""
+    start = recipe.start(stage.policy)
+    if (last := inherited.get(stage.role)) and last.params.shape == start.weights.params.shape:
+        start = start._replace(weights=last)
+    return open_driver(stage.method, start, rollouts, recipe.seed)

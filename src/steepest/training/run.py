@@ -27,6 +27,7 @@ class Run:
         path: The rollout path that ran.
         facts: Exact results, where the task allows them.
         notes: What the user should know, such as episodes that were not finite.
+        plan: Every value that the run used, as `run.json` has it.
     """
 
     policy: Policy
@@ -47,6 +48,7 @@ class Run:
     facts: dict[str, Any]
     notes: list[str]
     out: Path | None
+    plan: dict[str, Any]
 
     def __repr__(self) -> str:
         return f"Run(score={self.score:.6g}, steps={self.steps}, method={self.chosen!r}, stopped={self.stopped!r})"

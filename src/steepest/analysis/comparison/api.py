@@ -15,9 +15,9 @@ from steepest.analysis.comparison.report import Comparison
 from steepest.analysis.comparison.terms import (
     MAX_EPISODES,
     MAX_SEEDS,
-    Arena,
+    TaskTerms,
     Terms,
-    fresh_arena,
+    fresh_task_terms,
     refuse_mismatch,
     stored_terms,
 )
@@ -25,10 +25,12 @@ from steepest.analysis.comparison.workers import Died, Workers, open_workers
 from steepest.core.errors import SteepestError, finite_number, whole_number
 from steepest.core.runtime import cores_for
 from steepest.core.storage import damage_named
+from steepest.planning.plan import plan
+from steepest.planning.recipe import Recipe
+from steepest.planning.start import interpret
 from steepest.tasks.base import Task
 from steepest.tasks.linear.system import LinearSystem
 from steepest.tasks.resolve import resolve
-from steepest.training.api import suits_gpu
 
 Progress: TypeAlias = Callable[[Key, Outcome, int, int], object]
 
@@ -80,7 +82,7 @@ def compare(
     resolved = _resolve_all(tasks, env_args)
     with contextlib.nullcontext() if out is None else ComparisonFolder(Path(out)) as folder:
         terms, runnable = _agree(resolved, entries, seeds, asked, folder)
-        levels = {label: _levels(references, label, resolved[label], arena) for label, arena in terms.tasks.items()}
+        levels = {label: _levels(references, label, resolved[label], own) for label, own in terms.tasks.items()}
         outcomes = folder.read_outcomes(terms) if folder else {}
         missing = [key for key in terms.runs() if key not in outcomes]
         for label in {key.entry for key in missing} - runnable.keys():
@@ -90,12 +92,9 @@ def compare(
         total = len(terms.runs())
         threads = 1 if cluster is not None else max(cores // total, 1)
         todo = [_job(key, terms, threads, folder if cluster is None else None) for key in missing]
-        small = not any(
-            suits_gpu(task, entry.method, entry.policy, terms.tasks[label].steps)
-            for (label, _), (task, entry) in groups.items()
-        )
-        with open_workers(groups, min(cores, total), cluster, small) as pool:
-            _survey(pool, todo, terms)
+        on_gpu = [_suits_gpu(*pair, terms.tasks[label].steps, label) for (label, _), pair in groups.items()]
+        with open_workers(groups, min(cores, total), cluster, not any(on_gpu)) as pool:
+            _measure_untrained(pool, todo, terms)
             if folder:
                 folder.write(TERMS, dataclasses.asdict(terms))
             for job, result in pool.map(jobs.run, todo):
@@ -130,25 +129,25 @@ def _agree(
     if not tasks or entries == []:
         raise SteepestError("A comparison needs at least one task and one method.")
     runnable = {entry.label: entry for entry in entries or default_entries(list(tasks.values()))}
-    arenas = {label: fresh_arena(task, asked["steps"], asked["episodes"]) for label, task in tasks.items()}
+    by_task = {label: fresh_task_terms(task, asked["steps"], asked["episodes"]) for label, task in tasks.items()}
     described = {label: entry.to_json(tasks.values()) for label, entry in runnable.items()}
-    terms = Terms(arenas, described, seeds, asked["target"])
+    terms = Terms(by_task, described, seeds, asked["target"])
     if folder and (record := folder.read_terms()):
         with damage_named(folder.path / TERMS):
             if stored := stored_terms(record, folder.has_begun):
-                runnable = {label: entry.as_stored(stored.entries.get(label)) for label, entry in runnable.items()}
-                described = {label: entry.to_json(tasks.values()) for label, entry in runnable.items()}
                 refuse_mismatch(stored, tasks, described, asked)
                 target = stored.target if terms.target is None else terms.target
-                terms = Terms(arenas | stored.tasks, stored.entries | described, max(seeds, stored.seeds), target)
-                rebuilt = (stored_entry(label, entry) for label, entry in stored.entries.items())
-                runnable = {entry.label: entry for entry in rebuilt if entry} | runnable
+                added = {label: entry for label, entry in described.items() if label not in stored.entries}
+                terms = Terms(by_task | stored.tasks, stored.entries | added, max(seeds, stored.seeds), target)
+                for label, entry in stored.entries.items():
+                    if again := stored_entry(label, entry, runnable.get(label)):
+                        runnable[label] = again
     if len(terms.entries) > MAX_ENTRIES or len(terms.tasks) * len(terms.entries) * terms.seeds > MAX_RUNS:
         raise SteepestError(f"A comparison holds at most {MAX_ENTRIES} methods and {MAX_RUNS:,} runs.")
     return terms, runnable
 
 
-def _levels(references: Any, label: str, task: Task, arena: Arena) -> dict[str, float]:
+def _levels(references: Any, label: str, task: Task, own: TaskTerms) -> dict[str, float]:
     """The return of each reference on one task."""
     if references is None:
         references = {"true lqr": task.lqr()} if isinstance(task, LinearSystem) else {}
@@ -158,7 +157,7 @@ def _levels(references: Any, label: str, task: Task, arena: Arena) -> dict[str, 
         if isinstance(reference, numbers.Real):
             levels[name] = finite_number(f"The reference {name!r}", reference)
         elif reference is not None:
-            levels[name] = Scores.measure(reference, task, arena.episodes, None).mean
+            levels[name] = Scores.measure(reference, task, own.episodes, None).mean
     return levels
 
 
@@ -170,22 +169,28 @@ def _reference_label(reference: Any) -> str:
 
 
 def _job(key: Key, terms: Terms, threads: int, folder: ComparisonFolder | None) -> Job:
-    arena = terms.tasks[key.task]
+    own = terms.tasks[key.task]
     return Job(
         key,
-        arena.steps,
-        arena.episodes,
-        arena.validate_every,
+        own.steps,
+        own.episodes,
+        own.validate_every,
         threads,
         folder.run_folder(key).resolve() if folder else None,
     )
 
 
-def _survey(pool: Workers, todo: Sequence[Job], terms: Terms) -> None:
-    """Refuse the user's mistakes before any time is spent, and find where each task's scores start."""
-    for job, refusal in pool.map(jobs.check, list({job.key[:2]: job for job in todo}.values())):
-        if refusal and not isinstance(refusal, Died):
-            raise SteepestError(f"{job.key.entry} on {job.key.task}: {refusal}")
+def _suits_gpu(task: Task, entry: Entry, steps: int, label: str) -> bool:
+    """Planning also refuses the user's mistakes, before any time is spent."""
+    try:
+        return plan(Recipe(task, entry.method, interpret(entry.policy, task), steps), lambda: True).gpu is not None
+    except SteepestError as error:
+        raise SteepestError(f"{entry.label} on {label}: {error}") from error
+    except (Exception, SystemExit):  # A fault in the user's code is left for the runs to show.
+        return False
+
+
+def _measure_untrained(pool: Workers, todo: Sequence[Job], terms: Terms) -> None:
     unmeasured = {job.key.task: job for job in todo if terms.tasks[job.key.task].untrained is None}
     for job, level in pool.map(jobs.untrained, list(unmeasured.values())):
         terms.tasks[job.key.task].untrained = None if isinstance(level, Died) else level

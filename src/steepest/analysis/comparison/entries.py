@@ -6,7 +6,9 @@ from typing import Any
 
 from steepest.core.errors import SteepestError
 from steepest.methods.declare import PYTHON_OBJECT, Method
-from steepest.methods.registry import as_stored, settings_for
+from steepest.methods.registry import settings_for
+from steepest.planning.recipe import stored_method
+from steepest.planning.start import PolicyLike, interpret
 from steepest.policy import shapes
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import Shape
@@ -14,7 +16,6 @@ from steepest.tasks.base import Task
 from steepest.tasks.identity import start_identity
 from steepest.tasks.linear.system import LinearSystem
 from steepest.tasks.resolve import parse_value, split_pair
-from steepest.training.start import PolicyLike, interpret
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,10 +27,7 @@ class Entry:
     def to_json(self, tasks: Iterable[Task]) -> dict[str, Any]:
         """What must stay the same for runs under this label to be pooled."""
         policy = [interpret(self.policy, task) for task in tasks][0]  # noqa: RUF015 (it must fit every task)
-        return {"method": self.method.name, "settings": self.method.to_json(), "policy": _describe(policy)}
-
-    def as_stored(self, stored: Mapping[str, Any] | None) -> "Entry":
-        return dataclasses.replace(self, method=as_stored(self.method, stored["settings"])) if stored else self
+        return {"method": self.method.name, "settings": self.method.changes(), "policy": _describe(policy)}
 
 
 def entries_for(methods: Any) -> list[Entry]:
@@ -43,12 +41,13 @@ def default_entries(tasks: Sequence[Task]) -> list[Entry]:
     return entries_for(["npg", "ppo", "ars", "cma", "nominal"] if is_linear else ["trpo", "ppo", "ars", "cma"])
 
 
-def stored_entry(label: str, stored: Mapping[str, Any]) -> Entry | None:
-    """None if only the user's code can supply it again."""
+def stored_entry(label: str, stored: Mapping[str, Any], given: Entry | None) -> Entry | None:
+    """With the stored settings, so that all its runs share them. None if it needs code, and was not `given` again."""
+    if given:
+        return dataclasses.replace(given, method=stored_method(stored, given.method))
     if PYTHON_OBJECT in stored["settings"].values() or "start" in (stored["policy"] or {}):
         return None
-    shape = None if stored["policy"] is None else shapes.from_json(stored["policy"])
-    return Entry(label, settings_for(stored["method"], stored["settings"]), shape)
+    return Entry(label, stored_method(stored), stored["policy"] and shapes.from_json(stored["policy"]))
 
 
 def labelled(kind: str, given: Any, name: Callable[[Any], str]) -> dict[str, Any]:
@@ -80,8 +79,7 @@ def _default_label(value: Any) -> str:
     if isinstance(value, str):
         return value
     method, policy = _method_and_policy(value)
-    defaults = type(method)().to_json()
-    changes = [f"{key}={setting}" for key, setting in method.to_json().items() if setting != defaults[key]]
+    changes = [f"{key}={setting}" for key, setting in method.changes().items()]
     if policy is not None:
         changes.append(f"policy={policy if isinstance(policy, str | Shape) else type(policy).__name__}")
     return f"{method.name}:{','.join(changes)}" if changes else method.name

@@ -5,19 +5,18 @@ import dataclasses
 import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from steepest.analysis.comparison.entries import Entry
-from steepest.core.errors import SteepestError
 from steepest.core.trees import Array
 from steepest.evaluation import evaluate
-from steepest.policy.actors.controller import Controller, ControllerActor
+from steepest.planning import start
+from steepest.policy.actors.controller import Controller
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import Linear
 from steepest.tasks.base import Task
-from steepest.training import start
 from steepest.training.api import resume, train
 from steepest.training.folder import RECORD, versions
 from steepest.training.run import Row
@@ -83,6 +82,7 @@ class Outcome:
     curve: list[Point] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
+    stages: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Of its plan.
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any], episodes: int) -> Self:
@@ -104,30 +104,12 @@ class Outcome:
             curve=curve,
             notes=list(map(str, stored["notes"])),
             versions={name: str(version) for name, version in stored["versions"].items()},
+            stages=[{"method": str(s["method"]), "settings": dict(s["settings"])} for s in stored.get("stages", ())],
         )
 
 
 def _finite(stored: Any) -> Array:
     return np.asarray_chkfinite(stored, float)
-
-
-class _Accepted(BaseException):
-    """Ends a run that `train` has accepted, before its first step."""
-
-
-def check(task: Task, entry: Entry, job: Job) -> str | None:
-    """Why `train` would refuse this job, if it would."""
-
-    def stop(*_: object) -> NoReturn:
-        raise _Accepted
-
-    try:
-        train(task, entry.method, entry.policy, job.steps, workers=1, on_start=stop)
-    except SteepestError as error:
-        return str(error)
-    except (_Accepted, Exception, SystemExit):  # Any other fault is left for the runs to show.
-        pass
-    return None
 
 
 def untrained(task: Task, entry: Entry, job: Job) -> float | None:
@@ -171,15 +153,14 @@ def _run(task: Task, entry: Entry, job: Job) -> tuple[Outcome, Policy]:
         curve=[*_advances(trained.history, startup, (trained.steps, seconds, trained.validated))],
         notes=trained.notes,
         versions=versions(),
+        stages=[{name: stage[name] for name in ("method", "settings")} for stage in trained.plan["stages"]],
     )
     return outcome, best
 
 
 def _controller(entry: Entry) -> Controller | None:
     """The law that an entry starts from, whether or not it has been tuned before."""
-    given = entry.policy
-    if isinstance(given, Policy) and isinstance(given.actor, ControllerActor):
-        return given.actor.controller
+    given = entry.policy.actor.controller if isinstance(entry.policy, Policy) else entry.policy
     return given if isinstance(given, Controller) else None
 
 

@@ -166,14 +166,15 @@ def _seeds(comparison: Results, task: str) -> Table:
 
 def _settings(comparison: Results) -> list[Table]:
     terms = comparison.terms
-    entries = [
-        [label, comparison.policy_of(label), it["method"], ", ".join(f"{k}={v}" for k, v in it["settings"].items())]
-        for label, it in terms.entries.items()
-    ]
+    entries = {
+        (key.task, key.entry, stage["method"], ", ".join(f"{k}={v}" for k, v in stage["settings"].items())): None
+        for key, run in comparison.outcomes.items()
+        for stage in run.stages or [terms.entries[key.entry]]
+    }
     tasks = [[label, a.identity["args"] or None, a.validate_every, a.untrained] for label, a in terms.tasks.items()]
     versions = sorted({pair for run in comparison.outcomes.values() for pair in run.versions.items()})
     return [
-        Table(["entry", "policy", "method", "settings"], entries, "A setting of None is chosen to suit the task."),
+        Table(["task", "entry", "method", "settings"], list(entries)),
         Table(["task", "arguments", "steps between validations", "untrained return"], tasks),
         Table(["library", "version"], versions),
     ]

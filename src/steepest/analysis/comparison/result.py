@@ -17,11 +17,10 @@ from steepest.analysis.comparison.verdict import Contest, Simplest
 from steepest.core import storage
 from steepest.core.statistics import LEVEL, iqm, iqm_interval
 from steepest.core.trees import Array
+from steepest.methods.registry import METHODS
 from steepest.reports.tables import listed
 
 Row: TypeAlias = dict[str, Any]
-
-METHODS = ("uniform", "ars", "fd", "es", "ga", "cma", "nominal", "reinforce", "npg", "trpo", "ppo")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

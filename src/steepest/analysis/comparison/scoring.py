@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from steepest.analysis.comparison.jobs import Outcome, Scores
-from steepest.core.batch import Episodes
+from steepest.core import objective
 from steepest.core.statistics import iqm
 from steepest.core.trees import Array
 
@@ -112,7 +112,6 @@ def _merits(policies: Sequence[Scores | None]) -> Array:
     merits = np.full(len(policies), -np.inf)
     finished = [index for index, scores in enumerate(policies) if scores]
     if finished:
-        returns, lengths, failed = (np.concatenate(field) for field in zip(*filter(None, policies), strict=True))
-        fitness = Episodes(returns, lengths, failed, np.zeros_like(failed)).fitness()
-        merits[finished] = fitness.reshape(len(finished), -1).mean(1)
+        fitness = objective.fitness(Scores._make(map(np.concatenate, zip(*filter(None, policies), strict=True))))
+        merits[finished] = objective.Objective().value(fitness.reshape(len(finished), -1))
     return merits

@@ -13,15 +13,15 @@ from steepest.core.errors import SteepestError, checked_seed, finite_number, who
 from steepest.core.runtime import one_blas_thread
 from steepest.methods.on_policy.settings import REINFORCE
 from steepest.methods.search.settings import ES
+from steepest.planning import start
+from steepest.planning.defaults import filled
+from steepest.planning.start import PolicyLike, Start
 from steepest.policy.actors.base import Actor, Weights
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import Linear
 from steepest.rollouts import open_rollouts
 from steepest.tasks.base import Task
 from steepest.tasks.resolve import TaskLike, resolve
-from steepest.training import start
-from steepest.training.searching import default_sigma
-from steepest.training.start import PolicyLike, Start
 
 MAX_PARAMETERS = 100_000
 MAX_EPISODE_NUMBERS = 10_000_000
@@ -62,7 +62,7 @@ def gradients(
     begun = start.warm(given) if isinstance(given, Policy) else start.fresh(given, resolved, seed)
     _check_size(begun.actor, resolved.horizon)
     weights, gamma = _as_a_learner(begun, resolved, _noise("action_std", action_std))
-    sigma = _noise("sigma", sigma) or default_sigma(ES(), begun)
+    sigma = _noise("sigma", sigma) or filled(ES(), resolved, begun).sigma
     with (
         one_blas_thread(),
         open_rollouts(resolved, begun.actor, workers, 6 * (steps or 40_000)) as rollouts,
@@ -109,12 +109,10 @@ def _as_a_learner(begun: Start, task: Task, action_std: float | None) -> tuple[W
         raise SteepestError("action_std needs a network with continuous actions.")
     if not begun.actor.has_distribution:
         return weights, 1.0
-    from steepest.training.learning import learner_for  # A Controller's study needs no JAX.
-
-    learner = learner_for(REINFORCE(), begun, task)
+    usual = filled(REINFORCE(), task, begun)
     if action_std or (stds == 1).all() or not stds.all():  # Ones are the spread of a policy that no learner trained.
-        stds[:] = action_std or learner.settings.initial_std
-    return weights, learner.gamma
+        stds[:] = action_std or usual.initial_std
+    return weights, usual.gamma
 
 
 def _check_size(actor: Actor, horizon: int) -> None:

@@ -10,8 +10,8 @@ from steepest.analysis.gradients.subject import PLAIN, SMOOTHED, Subject
 from steepest.core import seeds
 from steepest.core.trees import Array
 from steepest.estimators.score import is_flat
-from steepest.methods import search
 from steepest.methods.search.settings import ARS, ES, FD, SearchMethod
+from steepest.planning.defaults import open_search
 
 _RANKED = "smoothed rank of the return"
 
@@ -79,4 +79,4 @@ def _es(subject: Subject, count: int, baseline: str = "none", antithetic: bool =
 
 
 def _at_origin(subject: Subject, settings: SearchMethod) -> Any:
-    return search.create(settings, np.zeros(subject.size), 1.0, -np.inf, np.inf, 0)
+    return open_search(settings, np.zeros(subject.size), 1.0, -np.inf, np.inf, 0)

@@ -4,7 +4,6 @@ The score function learns one number about an action from each step. A fitted Q 
 direction of the action, and old steps still teach it, so far fewer steps are needed.
 """
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -18,14 +17,13 @@ from steepest.core.trees import Array
 from steepest.estimators import action_value, critic, replay, whitening
 from steepest.estimators.critic import Layers, Trained
 from steepest.methods.learner import Info, Learner, rows
-from steepest.methods.off_policy.settings import DPG, FEW_ACTIONS
+from steepest.methods.off_policy.settings import DPG
 from steepest.policy import normaliser
 from steepest.policy.actors.network import Weights
 
 _TYPICAL_VALUE = 10.0  # Of earning a typical reward for ever.
 _CRITIC_STEPS = 2  # For each step of the policy.
 _OVERSHOOT_PENALTY = 5.0
-_FURTHEST = 500
 _EVEN = 3.0  # Up to this ratio of mean square to squared mean, rewards count as steady.
 _DARING_UNTIL, _NEUTRAL_AT, _CAUTIOUS_FROM = 10_000, 40_000, 100_000  # Steps.
 _WHITENING_ROUNDS = 4  # The inputs of this many rounds measure what is to be whitened.
@@ -65,7 +63,7 @@ class View(NamedTuple):
     q: Array
 
 
-class Lesson(NamedTuple):
+class Minibatches(NamedTuple):
     now: View
     later: View
     action: Array
@@ -73,14 +71,8 @@ class Lesson(NamedTuple):
     discount: Array
 
 
-@dataclasses.dataclass(frozen=True)
-class Pathwise(Learner[DPG]):
-    settings: Any  # DPG, with nothing left open.
+class DeterministicGradient(Learner[DPG]):
     off_policy = True
-    foresight = 100
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "settings", self.settings.suited(self.network.input_size, self.network.actions.size))
 
     def initial(self, rng: np.random.Generator, start: Weights) -> State:
         settings, inputs, actions = self.settings, self.network.input_size, self.network.actions.size
@@ -92,10 +84,6 @@ class Pathwise(Learner[DPG]):
             Scale(*np.zeros(4)),
             replay.empty(settings.memory, settings.batch, inputs, actions),
         )
-
-    @property
-    def rows_per_step(self) -> int:
-        return 2 * int(self.settings.replays)
 
     def acting(self, state: State) -> Weights:
         return state.delivered._replace(params=state.networks.policy.params)
@@ -122,11 +110,11 @@ class Pathwise(Learner[DPG]):
         draws = seeds.normal(jnp, seeds.derive(seed, np.uint64(0)), settings.minibatch * self.network.actions.size)
         jitter = settings.smoothing * draws.reshape(settings.minibatch, -1).astype(jnp.float32)
         slowing = 1 / (1 + steps / settings.anneal)
-        lessons = self._lessons(state, seeds.derive(seed, np.uint64(1)), fresh)
-        sample = lessons.now.policy[:_WHITENING_ROUNDS].reshape(-1, self.network.input_size)
+        replayed = self._replayed(state, seeds.derive(seed, np.uint64(1)), fresh)
+        sample = replayed.now.policy[:_WHITENING_ROUNDS].reshape(-1, self.network.input_size)
         factors = whitening.factors(self.network, state.networks.policy.params, sample) if settings.whiten else None
         learn = functools.partial(self._learn, jitter=jitter, slowing=slowing, future=future, factors=factors)
-        networks, losses = jax.lax.scan(learn, state.networks, lessons)
+        networks, losses = jax.lax.scan(learn, state.networks, replayed)
         sound = jnp.isfinite(losses).all() & jnp.isfinite(networks.policy.params).all()
         networks = jax.tree.map(lambda new, old: jnp.where(sound, new, old), networks, state.networks)
 
@@ -143,12 +131,12 @@ class Pathwise(Learner[DPG]):
 
     def _renormalised(self, state: State, batch: Batch, moments: Moments) -> Weights:
         followed = self.follow(state.delivered, moments)
-        if not self.adapts:
+        if not self.settings.normalise:
             return followed
         gain = normaliser.tempered_gain(jnp, state.delivered.gain, state.moments, moments, rows(batch.observation))
         return followed._replace(gain=gain)
 
-    def _lessons(self, state: State, seed: Array, fresh: int) -> Lesson:
+    def _replayed(self, state: State, seed: Array, fresh: int) -> Minibatches:
         """Everything that one update learns from, as `[rounds, critic steps, minibatch, ...]`."""
         settings, weights = self.settings, state.delivered
         rounds = max(settings.replays * fresh // (_CRITIC_STEPS * settings.minibatch), 1)
@@ -158,7 +146,7 @@ class Pathwise(Learner[DPG]):
         def view(inputs: Array, age: Array) -> View:
             centre, gain = (row[None].astype(jnp.float32) for row in (weights.centre - origin, weights.gain))
             x = self.network.normalise(jnp, inputs, centre, gain)
-            alike = self.adapts and not self.network.is_linear and not self.finite_horizon
+            alike = self.settings.normalise and not self.network.is_linear and not self.finite_horizon
             return View(x, x if alike else self.critic_inputs(inputs + origin[None], age, state.moments))
 
         gamma, future = self.discount(state.scale)
@@ -167,9 +155,9 @@ class Pathwise(Learner[DPG]):
         reward = drawn.reward - (1 - drawn.goes_on) * future * self.ending_charge(state.scale, state.memory.added)
         reward = (reward / jnp.where(unit > 0, unit, 1)).astype(jnp.float32)
         now, later = view(drawn.inputs, drawn.age), view(drawn.later_inputs, drawn.later_age)
-        lessons: Lesson = jax.tree.map(
+        replayed: Minibatches = jax.tree.map(
             lambda field: field.reshape(*shape, *field.shape[1:]),
-            Lesson(
+            Minibatches(
                 now,
                 later,
                 drawn.action,
@@ -177,23 +165,23 @@ class Pathwise(Learner[DPG]):
                 drawn.goes_on * gamma.astype(jnp.float32) ** (drawn.later_age - drawn.age),
             ),
         )
-        return lessons
+        return replayed
 
     def _learn(
-        self, networks: Networks, lessons: Lesson, jitter: Array, slowing: Array, future: Array, factors: Any
+        self, networks: Networks, replayed: Minibatches, jitter: Array, slowing: Array, future: Array, factors: Any
     ) -> tuple[Networks, Array]:
         """A few steps of Q toward its targets, then one of the policy up Q's slope."""
         settings, (policy, q, slow_q) = self.settings, networks
-        chosen = self._limit(self._outputs(policy.params, rows(lessons.later.policy)))
+        chosen = self._limit(self._outputs(policy.params, rows(replayed.later.policy)))
         chosen = self._limit(chosen + jnp.tile(jitter, (_CRITIC_STEPS, 1)))
-        later = action_value.value(slow_q, rows(lessons.later.q), chosen).reshape(lessons.reward.shape)
+        later = action_value.value(slow_q, rows(replayed.later.q), chosen).reshape(replayed.reward.shape)
 
         def fit(q: Trained, sample: tuple[Array, Array, Array]) -> tuple[Trained, Array]:
             loss, slope = jax.value_and_grad(action_value.loss)(q.params, *sample)
             return critic.descend(q, slope, slowing * settings.critic_step_size), loss
 
-        q, losses = jax.lax.scan(fit, q, (lessons.now.q, lessons.action, lessons.reward + lessons.discount * later))
-        now = View._make(x[0] for x in lessons.now)
+        q, losses = jax.lax.scan(fit, q, (replayed.now.q, replayed.action, replayed.reward + replayed.discount * later))
+        now = View._make(x[0] for x in replayed.now)
         slope = jax.grad(self._policy_loss)(policy.params, q.params, now, jitter, future)
         back = None
         if factors:
@@ -214,16 +202,15 @@ class Pathwise(Learner[DPG]):
     def discount(self, scale: Scale) -> tuple[Array, Array]:
         """γ, and the number of steps that it looks ahead.
 
-        By default the view lengthens, up to half an episode, in two cases. Where episodes end early, it has to
-        see an ending coming. Where rewards mostly cancel or are rare, a short one mistakes their swings for progress.
-        With many actuators the first does not apply: a long view of endings teaches them a slow, cautious gait.
+        The view lengthens in two cases. Where episodes end early, it has to see an ending coming. Where rewards
+        mostly cancel or are rare, a short one mistakes their swings for progress.
         """
-        usual = 1 / (1 - self.gamma) if self.gamma < 1 else self.horizon
-        if self.settings.gamma is not None or self.finite_horizon:
-            return jnp.asarray(self.gamma), jnp.float32(min(usual, self.horizon))
-        wary = 2 if self.network.actions.size <= FEW_ACTIONS else 1
-        longer = jnp.maximum(scale.unevenness / _EVEN, jnp.where(scale.endings > 0, wary, 1))
-        future = jnp.minimum(usual * longer, max(min(self.horizon / 2, _FURTHEST), usual))
+        settings = self.settings
+        usual = 1 / (1 - settings.gamma) if settings.gamma < 1 else self.horizon
+        if not settings.longest_view:
+            return jnp.asarray(settings.gamma), jnp.float32(min(usual, self.horizon))
+        longer = jnp.maximum(scale.unevenness / _EVEN, jnp.where(scale.endings > 0, settings.ending_view, 1))
+        future = jnp.minimum(usual * longer, max(settings.longest_view, usual))
         return 1 - 1 / future, future.astype(jnp.float32)
 
     def ending_charge(self, scale: Scale, steps: Array) -> Array:

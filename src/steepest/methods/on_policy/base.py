@@ -1,7 +1,6 @@
 """What REINFORCE, the natural gradient and PPO share: weights for the steps, and the critic behind them."""
 
 import abc
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,7 +12,7 @@ from steepest.core import seeds
 from steepest.core.batch import Batch, Moments
 from steepest.core.trees import Array
 from steepest.estimators import critic, returns
-from steepest.estimators.score import is_flat, score_gradient
+from steepest.estimators.score import is_flat, recent_average, score_gradient
 from steepest.methods.learner import Info, Learner, rows
 from steepest.methods.on_policy.settings import OnPolicyMethod
 from steepest.policy import distributions, normaliser
@@ -23,7 +22,7 @@ from steepest.policy.distributions import Distribution
 Settings = TypeVar("Settings", bound=OnPolicyMethod)
 
 _LOG_STD_RANGE = (-12.0, 12.0)
-_AVERAGED = 0.15  # About this share of the updates, the latest, make up the average.
+_AVERAGED = 0.15
 
 
 class State(NamedTuple):
@@ -49,15 +48,11 @@ class Samples(NamedTuple):
         return picked._replace(share=picked.share / jnp.maximum(picked.share.sum(), 1e-30))
 
 
-@dataclasses.dataclass(frozen=True)
 class OnPolicy(Learner[Settings]):
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "settings", self.settings.suited(self.is_gain, self.horizon))
-
     @property
     def is_gain(self) -> bool:
         """Whether the policy is a linear system's gain matrix."""
-        return self.finite_horizon and self.network.is_linear and not (self.network.bias or self.adapts)
+        return self.finite_horizon and self.network.is_linear and not (self.network.bias or self.settings.normalise)
 
     @abc.abstractmethod
     def improve(self, state: State, samples: Samples, seed: Array, shrink: Array) -> tuple[Array, Any, Info]:
@@ -97,7 +92,7 @@ class OnPolicy(Learner[Settings]):
         info |= {"std": std.mean()} if len(std) else {}
         average = state.average
         if average is not None:
-            average += (acting.params - average) / (1 + _AVERAGED * state.updates)
+            average = recent_average(average, acting.params, state.updates, _AVERAGED)
         return State(theta, self.follow(acting, moments), moments, fitted, optimiser, average, state.updates + 1), info
 
     def weigh(
@@ -109,16 +104,16 @@ class OnPolicy(Learner[Settings]):
             x = self.critic_inputs(rows(batch.observation), rows(batch.age), moments)
             next_x = self.critic_inputs(rows(batch.next_observation), rows(batch.age) + 1, moments)
             values, next_values = (critic.values(fitted, at).reshape(batch.reward.shape) for at in (x, next_x))
-            targets = rows(values + returns.gae(batch, values, next_values, self.gamma, settings.gae_lambda))
-            effort = (settings.critic_epochs, settings.critic_minibatch, settings.critic_step_size)
-            fitted = critic.fit(fitted, x, targets, rows(batch.valid), seed, *effort)
+            targets = rows(values + returns.gae(batch, values, next_values, settings.gamma, settings.gae_lambda))
+            fitting = (settings.critic_epochs, settings.critic_minibatch, settings.critic_step_size)
+            fitted = critic.fit(fitted, x, targets, rows(batch.valid), seed, *fitting)
         weights = returns.step_weights(
             batch,
             values,
             next_values,
             weighting=settings.weighting,
             baseline=settings.baseline,
-            gamma=self.gamma,
+            gamma=settings.gamma,
             lam=settings.gae_lambda,
             discount_steps=settings.discount_steps,
         )
@@ -132,7 +127,7 @@ class OnPolicy(Learner[Settings]):
             # Weights that differ only by the rounding of the rewards must not be blown up to unit size.
             flat = is_flat(jnp, centred + jnp.abs(batch.reward).sum(0).max())
             weights = jnp.where(flat, 0.0, centred / jnp.where(flat, 1.0, jnp.sqrt(share @ centred**2)))
-        elif self.settings.whole_episodes:
+        elif self.settings.episodes:
             weights *= valid.sum() / batch.valid.shape[1]  # The textbook's sum over each episode's steps.
         x = self.network.normalise(jnp, rows(batch.observation), acting.centre[None], acting.gain[None])
         return Samples(x, rows(batch.action), weights.astype(jnp.float32), share.astype(jnp.float32))

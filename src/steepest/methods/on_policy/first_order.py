@@ -16,12 +16,9 @@ Settings = TypeVar("Settings", bound=FirstOrderMethod)
 
 
 class FirstOrder(OnPolicy[Settings]):
-    def default_step_size(self) -> float:
-        raise NotImplementedError
-
     @property
     def optimiser(self) -> Any:
-        name, step_size = self.settings.optimizer, self.settings.step_size or self.default_step_size()
+        name, step_size = self.settings.optimizer, self.settings.step_size
         return getattr(optax, name)(step_size) if isinstance(name, str) else name
 
     def initial_optimiser(self, theta: Array) -> Any:
@@ -35,9 +32,6 @@ class FirstOrder(OnPolicy[Settings]):
 
 
 class Reinforce(FirstOrder[REINFORCE]):
-    def default_step_size(self) -> float:
-        return 3e-3 if self.network.hidden else 0.1 if self.is_gain else 3e-2
-
     def improve(self, state: State, samples: Samples, seed: Array, shrink: Array) -> tuple[Array, Any, Info]:
         gradient = self.gradient(state.theta, samples)
         theta, memory = self.ascend(state.theta, state.optimiser, gradient, shrink)
@@ -45,9 +39,6 @@ class Reinforce(FirstOrder[REINFORCE]):
 
 
 class Proximal(FirstOrder[PPO]):
-    def default_step_size(self) -> float:
-        return 5e-4 if self.network.hidden else 2e-3
-
     def improve(self, state: State, samples: Samples, seed: Array, shrink: Array) -> tuple[Array, Any, Info]:
         settings, count = self.settings, len(samples.x)
         before = self.log_prob(state.theta, samples)

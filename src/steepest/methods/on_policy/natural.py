@@ -5,7 +5,6 @@ from collections.abc import Callable
 import jax.numpy as jnp
 
 from steepest.core import seeds
-from steepest.core.errors import SteepestError
 from steepest.core.trees import Array
 from steepest.estimators import metrics
 from steepest.estimators.step import backtrack, trust_region_step
@@ -15,14 +14,10 @@ from steepest.methods.on_policy.settings import NPG, TRPO
 from steepest.policy import distributions
 from steepest.policy.distributions import Distribution
 
-MAX_DIRECT = 2000
-
 
 class Natural(OnPolicy[NPG]):
     def improve(self, state: State, samples: Samples, seed: Array, shrink: Array) -> tuple[Array, None, Info]:
         settings, theta = self.settings, state.theta
-        if settings.solver == "direct" and len(theta) > MAX_DIRECT:
-            raise SteepestError(f"solver=direct takes up to {MAX_DIRECT} parameters, not {len(theta)}. Use cg.")
         max_kl = settings.max_kl * shrink
         step = trust_region_step(
             self.gradient(theta, samples),

@@ -9,11 +9,10 @@ from steepest.core import seeds
 from steepest.core.errors import SteepestError
 from steepest.core.trees import Array
 from steepest.estimators.score import is_flat
-from steepest.methods.search.settings import SearchMethod
+from steepest.methods.search.settings import MAX_GENERATION_NUMBERS, SearchMethod
 
 Settings = TypeVar("Settings", bound=SearchMethod)
 
-MAX_GENERATION_NUMBERS = 500_000_000
 _LARGEST = 1e140  # Of a value, so that a generation's variance is finite.
 
 
@@ -29,8 +28,9 @@ class Search(abc.ABC, Generic[Settings]):
 
     def __init__(self, settings: Settings, x0: Array, sigma: Array, low: Array, high: Array, seed: int) -> None:
         self.settings, self.size, self.generation = settings, x0.size, 0
-        self._x0, self._shape, self._seed = x0.ravel(), x0.shape, seed
-        self._sigma, self._low, self._high = (np.broadcast_to(part, x0.shape).ravel() for part in (sigma, low, high))
+        self.x0, self._shape, self._seed = x0.ravel(), x0.shape, seed
+        self.sigma, self._low, self._high = (np.broadcast_to(part, x0.shape).ravel() for part in (sigma, low, high))
+        self.population = settings.candidates(self.size)
         self._asked: Array | None = None
         if self.population * self.size > MAX_GENERATION_NUMBERS:
             raise SteepestError(
@@ -38,10 +38,6 @@ class Search(abc.ABC, Generic[Settings]):
                 f"limit is {MAX_GENERATION_NUMBERS:,} numbers. Use a smaller population or policy."
             )
         self.state = self.initial()
-
-    @property
-    @abc.abstractmethod
-    def population(self) -> int: ...
 
     @abc.abstractmethod
     def initial(self) -> Any:
@@ -79,11 +75,11 @@ class Search(abc.ABC, Generic[Settings]):
         self.generation, self._asked = self.generation + 1, None
 
     def z_bounds(self) -> tuple[Array, Array]:
-        sigma = np.where(self._sigma > 0, self._sigma, 1.0)
-        return (self._low - self._x0) / sigma, (self._high - self._x0) / sigma
+        sigma = np.where(self.sigma > 0, self.sigma, 1.0)
+        return (self._low - self.x0) / sigma, (self._high - self.x0) / sigma
 
     def _place(self, z: Array) -> Array:
-        x = self._x0 + self._sigma * z
+        x = self.x0 + self.sigma * z
         if not ((x < self._low) | (x > self._high)).any():
             return x
         span = self._high - self._low

@@ -35,10 +35,6 @@ class Rates(NamedTuple):
 
 class CovarianceAdaptation(Search[CMA]):
     @property
-    def population(self) -> int:
-        return self.settings.population or 4 + int(3 * math.log(self.size))
-
-    @property
     def _full(self) -> bool:
         return self.size <= self.settings.max_full
 

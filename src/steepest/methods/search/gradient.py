@@ -29,11 +29,7 @@ def gaussian_gradient(epsilon: Array, values: Array, baseline: Array) -> tuple[A
 class EvolutionStrategy(Search[ES]):
     @property
     def _sampled(self) -> int:
-        return self.settings.population + self.settings.antithetic * (self.settings.population % 2)
-
-    @property
-    def population(self) -> int:
-        return self._sampled + (self.settings.baseline == "centre")
+        return self.population - (self.settings.baseline == "centre")
 
     def initial(self) -> Gaussian:
         return Gaussian(np.zeros(self.size), np.ones(self.size))
@@ -78,10 +74,6 @@ class Point(NamedTuple):
 
 
 class RandomSearch(Search[ARS]):
-    @property
-    def population(self) -> int:
-        return 2 * (self.settings.directions or min(max(self.size // 6, 4), 8))
-
     def initial(self) -> Point:
         return Point(np.zeros(self.size))
 
@@ -96,7 +88,7 @@ class RandomSearch(Search[ARS]):
         if is_flat(np, values):
             return Point(self.state.mean)
         slope, _ = gaussian_gradient(z[kept] - self.state.mean, values, values.mean())
-        return Point(self.state.mean + 2 * (self.settings.step_size or 1.5) * slope / (values.std() or 1.0))
+        return Point(self.state.mean + 2 * self.settings.step_size * slope / (values.std() or 1.0))
 
 
 class Climb(NamedTuple):
@@ -106,10 +98,6 @@ class Climb(NamedTuple):
 
 
 class FiniteDifferences(Search[FD]):
-    @property
-    def population(self) -> int:
-        return 2 * self.size
-
     def initial(self) -> Climb:
         return Climb(np.zeros(self.size), np.zeros(self.size), np.array(self.settings.step_size))
 

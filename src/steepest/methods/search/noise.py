@@ -7,11 +7,10 @@ import numpy as np
 from steepest.core.trees import Array
 from steepest.estimators.score import centred_ranks
 
-MAX_ROUNDS = 16
 _AGREEMENT = 0.5  # The rank correlation to aim for.
 
 
-def next_rounds(rounds: float, values: Array) -> float:
+def next_rounds(rounds: float, values: Array, most: int = 16) -> float:
     """More rounds while two halves of the measurements disagree on the candidates' order; fewer while they agree.
 
     `values` is `[candidates, measurements]`, with at least two measurements.
@@ -20,4 +19,4 @@ def next_rounds(rounds: float, values: Array) -> float:
     size = math.sqrt((first @ first) * (second @ second))
     if size == 0:
         return rounds
-    return float(np.clip(rounds * math.exp(0.3 * (_AGREEMENT - first @ second / size)), 1, MAX_ROUNDS))
+    return float(np.clip(rounds * math.exp(0.3 * (_AGREEMENT - first @ second / size)), 1, most))

@@ -19,10 +19,6 @@ class Parents(NamedTuple):
 
 
 class Genetic(Search[GA]):
-    @property
-    def population(self) -> int:
-        return self.settings.population
-
     def initial(self) -> Parents:
         return Parents(np.zeros((math.ceil(self.settings.parents * self.population), self.size)))
 
@@ -39,10 +35,6 @@ class Genetic(Search[GA]):
 
 
 class UniformSampling(Search[Uniform]):
-    @property
-    def population(self) -> int:
-        return self.settings.population
-
     def initial(self) -> Parents:
         return Parents(np.zeros((1, self.size)))
 

@@ -4,13 +4,14 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from steepest.core import objective
 from steepest.core.batch import Batch
 from steepest.core.trees import Array
 
 _RECENT_STEPS = 4000
 
 
-class Tally(NamedTuple):
+class RunningReturns(NamedTuple):
     running: Array  # Each slot's return so far.
     shortened: Array  # Whether its episode will be truncated before the true time limit.
     recent: Array  # Fading sums of (steps, rewards, terminations).
@@ -26,8 +27,8 @@ class Tally(NamedTuple):
     def reopened(self, shortened: Array) -> Self:
         return self._replace(running=np.zeros(len(shortened)), shortened=shortened)
 
-    def add(self, batch: Batch) -> tuple["Tally", Array]:
-        """The tally after a batch, and the returns of the whole episodes that ended in it."""
+    def add(self, batch: Batch) -> tuple["RunningReturns", Array]:
+        """These after a batch, and the returns of the whole episodes that ended in it."""
         running, shortened, returns = self.running.copy(), self.shortened.copy(), [np.zeros(0)]
         total, begun = np.zeros((2, len(running)))  # The batch's rewards so far, and before each slot's episode.
         for reward, terminated, ends in zip(
@@ -41,7 +42,7 @@ class Tally(NamedTuple):
         running += total - begun
         sums = np.array([batch.reward.size, batch.reward.sum(), batch.terminated.sum()])
         recent = self.recent * np.exp(-batch.reward.size / _RECENT_STEPS) + sums
-        return Tally(running, shortened, recent), np.concatenate(returns)
+        return RunningReturns(running, shortened, recent), np.concatenate(returns)
 
     def outlook(self, horizon: int, ending_is_failure: bool) -> tuple[float, float]:
         """The return that recent rewards and terminations imply, and the best case of no terminations.
@@ -51,7 +52,7 @@ class Tally(NamedTuple):
         steps, rewards, terminations = self.recent
         hazard = max(terminations / steps, 1e-12)
         if ending_is_failure and rewards < 0:  # Failing soon would look like a saving.
-            level = float(rewards / steps * horizon * (1 - np.expm1(-hazard * horizon)))
+            level = float(objective.with_failures_charged(rewards / steps, horizon, -np.expm1(-hazard * horizon)))
         else:
             level = float(rewards / steps * -np.expm1(-hazard * horizon) / hazard)
         return level, max(level, float(rewards / steps * horizon))

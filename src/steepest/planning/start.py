@@ -7,8 +7,7 @@ import numpy as np
 
 from steepest.core import seeds
 from steepest.core.errors import unknown
-from steepest.policy.actors.controller import ControllerActor
-from steepest.policy.actors.network import Network, Weights
+from steepest.policy.actors.base import Actor, Weights
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import MLP, Bilinear, Linear, Shape
 from steepest.tasks.base import Task
@@ -21,7 +20,7 @@ SHAPES: dict[str, Shape] = {"linear": Linear(), "bilinear": Bilinear(), "mlp": M
 
 
 class Start(NamedTuple):
-    actor: Network | ControllerActor
+    actor: Actor
     weights: Weights
     adapts: bool  # Whether the normaliser may follow the data. Moving it would spoil a working policy.
     warm: bool

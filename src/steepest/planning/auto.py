@@ -1,0 +1,65 @@
+"""The rule behind `auto`. It reads sizes and kinds of space, and never a task's name."""
+
+import math
+
+from steepest.methods.off_policy.settings import DPG
+from steepest.methods.on_policy.settings import NPG, TRPO
+from steepest.methods.search.settings import ARS, CMA
+from steepest.planning.stage import Stage
+from steepest.policy.policy import Policy
+from steepest.policy.shapes import MLP, Bilinear, Linear, Shape
+from steepest.tasks.base import Task
+from steepest.tasks.plant.task import Plant
+from steepest.tasks.policies import network_for
+
+SEARCHABLE = 40
+"""Up to this many parameters, a search over them competes with a gradient through the actions."""
+
+_HEAD_START = 10_000
+_OPENING_STEPS, _OPENING_PARAMETERS = 400_000, 12
+
+
+def stages(task: Task, policy: Shape | Policy | None, steps: int | None, has_target: bool) -> list[Stage]:
+    """For a task in the form in which it will run. Settings that are left open get their defaults afterwards."""
+    if isinstance(policy, Policy):
+        small = not policy.actor.has_distribution or policy.actor.size <= SEARCHABLE
+        return [Stage("main", CMA() if small else TRPO(initial_std=0.2, max_kl=0.02), None)]
+    linear = Linear() if policy is None or policy.hidden else policy
+    searchable = not (policy and policy.hidden) and network_for(linear, task).size <= SEARCHABLE
+    if task.natural_scales():
+        return [Stage("main", CMA() if searchable else NPG(), policy or linear)]
+    bounded = not task.actions.logits and task.actions.bounded.all()
+    learner = Stage("main", DPG() if bounded else TRPO(), policy or MLP())
+    if not searchable:
+        return [learner]
+    opens = has_target and bounded and policy is None and (steps is None or steps >= 2 * _OPENING_STEPS)
+    return _race(task, learner, linear) + (_products(task) if opens else [])
+
+
+def _race(task: Task, learner: Stage, linear: Shape) -> list[Stage]:
+    """A learner against a search.
+
+    Where episodes end early, each ending teaches the learner something and its plateaus pass. Where they never
+    do, a plateau often means that the reward is sparse or that the discount hides the better behaviour, and a
+    search over whole episodes minds neither. Where steps cost next to nothing and need no compiling, the search
+    goes first. CMA-ES ends closer to an optimum; narrow random search gets near one in fewer episodes.
+    """
+    patience = int(500 * math.sqrt(min(max(task.horizon, 200), 1000)))
+    search = CMA(sigma=1.0) if task.cheap else ARS(step_size=1.5)
+    head_start = _HEAD_START if task.cheap and not isinstance(task, Plant) else 0
+    return [
+        learner._replace(patience=(1 if task.cheap else 5) * patience, patience_once_ending=8 * patience),
+        Stage("rival", search, linear, head_start, 3 * patience, 3 * patience),
+    ]
+
+
+def _products(task: Task) -> list[Stage]:
+    """Where steps cost next to nothing, a search through a few products often ends before a learner could start.
+
+    It takes ten times the learner's steps and finds a rougher policy, so it is only worth trying for a target.
+    """
+    has_few_products = task.observations.size > 1 and network_for(Bilinear(), task).size <= _OPENING_PARAMETERS
+    if not (task.cheap and task.horizon <= 1000 and has_few_products):
+        return []
+    search = CMA(sigma=1.0, population=16, episodes=min(max(800 // task.horizon, 1), 8))
+    return [Stage("opening", search, Bilinear(), _OPENING_STEPS)]

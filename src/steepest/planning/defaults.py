@@ -1,0 +1,228 @@
+"""Every default that depends on the task, with its reason."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from steepest.core.trees import Array
+from steepest.methods.declare import Method
+from steepest.methods.learner_settings import LearnerMethod
+from steepest.methods.model_based.settings import Nominal
+from steepest.methods.off_policy.settings import DPG
+from steepest.methods.on_policy.settings import NPG, PPO, REINFORCE, TRPO, OnPolicyMethod
+from steepest.methods.registry import implementation
+from steepest.methods.search.base import Search
+from steepest.methods.search.settings import ARS, CMA, ES, GA, SearchMethod, Uniform
+from steepest.planning.start import Start
+from steepest.tasks.base import Task
+
+DEFAULT_STEPS = 1_000_000
+Settings = TypeVar("Settings", bound=Method)
+
+
+def default_budget(iteration_steps: int) -> int:
+    return max(DEFAULT_STEPS, 300 * iteration_steps)
+
+
+@dataclasses.dataclass
+class Case:
+    """What a default may depend on. A search over a plain function has only a size."""
+
+    asked: Any
+    now: Any  # The same settings, filled in as far as the rows above.
+    size: int
+    task: Any = None
+    start: Any = None
+    steps: int = DEFAULT_STEPS
+
+    @property
+    def is_gain(self) -> bool:
+        """Whether the policy is a linear system's gain matrix."""
+        actor = self.start.actor
+        return bool(self.task.finite_horizon and actor.is_gain and not (actor.bias or self.now.normalise))
+
+    @property
+    def many_inputs(self) -> bool:
+        return bool(self.start.actor.input_size > 40)
+
+    @property
+    def few_actions(self) -> bool:
+        return bool(self.task.actions.size <= 3)
+
+    @property
+    def adapts_discount(self) -> bool:
+        """A discount that was asked for is the objective."""
+        return self.asked.gamma is None and not self.many_inputs
+
+    @property
+    def widens(self) -> bool:
+        """Whether `ars` has the policy and the budget for 8 generations of 16 directions, on a dear simulator."""
+        asked = self.asked
+        if not self.task or self.task.cheap or self.start.warm or asked.directions or asked.top or asked.step_size:
+            return False
+        return bool(self.size >= 30 and self.steps >= 8 * 32 * self.now.episodes * self.task.horizon)
+
+
+class Default(NamedTuple):
+    rule: Callable[[Case], Any]
+    reason: str
+
+
+def _sigma(c: Case) -> float:
+    actor = c.start.actor
+    sigma = 0.3 / math.sqrt(actor.fan_in)
+    if not isinstance(c.now, ARS):
+        return sigma
+    if not actor.has_distribution or c.start.warm or not actor.actions.bounded.all():
+        return sigma / 5
+    return float(np.clip(3 / actor.size, sigma / 2, 2 * sigma))
+
+
+def _scenarios(c: Case) -> int:
+    least = 4 if c.task.termination == "failure" else 2 if c.start.warm else 1
+    return int(np.clip(400 // c.task.horizon, least, 8))
+
+
+def _discount(c: Case, furthest: int) -> float:
+    return 1.0 if c.task.finite_horizon else 1 - 1 / min(max(c.task.horizon / 2, 20), furthest)
+
+
+def _by_gain(usual: Any, for_gain: Any, reason: str) -> Default:
+    return Default(lambda c: for_gain if c.is_gain else usual, f"{usual}; {for_gain} for a gain, {reason}")
+
+
+def _by_inputs(usual: Any, for_many: Any, reason: str) -> Default:
+    return Default(lambda c: for_many if c.many_inputs else usual, f"{usual}; {for_many} above 40 inputs, {reason}")
+
+
+def _on_a_cpu(value: float) -> Default:
+    return Default(lambda c: value, f"{value:g}, unless a GPU has room for more")
+
+
+_EXPLOITS = "where the policy has more ways to exploit an error in Q"
+
+# A method gets the rows of each class that it derives from, in this order. A setting that has a value keeps it.
+# fmt: off
+DEFAULTS: dict[type[Method], dict[str, Default]] = {
+    SearchMethod: {
+        "sigma": Default(_sigma, "moves each output alike however many inputs there are; less for ars, whose sigma "
+                         "never adapts and blurs the optimum, unless a small policy's actions saturate"),
+        "episodes": Default(_scenarios, "up to 8: a short episode says little, and failures hide in the hard cases"),
+        "max_rounds": Default(lambda c: 16 if c.asked.episodes is None and c.now.episodes > 1 else 1,
+                              "16, unless episodes is set or is 1: it takes two scenarios to show the noise"),
+        "bonus_share": Default(lambda c: 0.9 * (c.asked.survival_bonus is None and not c.start.warm
+                                                and c.task.termination == "neutral"),
+                               "0.9 for a fresh policy, which pay for surviving teaches to stand still"),
+        "survival_bonus": Default(lambda c: 0.0, "0, since bonus_share estimates it"),
+    },
+    ES: {"population": _on_a_cpu(32), "step_size": _on_a_cpu(1.0)},
+    GA: {"population": _on_a_cpu(32)},
+    Uniform: {"population": _on_a_cpu(32)},
+    CMA: {"population": Default(lambda c: 4 + int(3 * math.log(c.size)), "Hansen's 4 + 3 ln n for n parameters")},
+    ARS: {
+        "directions": Default(lambda c: 16 if c.widens else min(max(c.size // 6, 4), 8),
+                              "4 to 8 by size; 16 with room for them, which keeps a simulator's threads full"),
+        "top": Default(lambda c: 8 if c.widens else c.now.directions, "all, or the better half of a default 16"),
+        "step_size": Default(lambda c: 2.5 if c.widens else 1.5, "1.5; that better half bears 2.5"),
+        "offset_sigma": Default(lambda c: 0.1 if c.task and c.task.actions.continuous and c.start.actor.bias
+                                and not c.start.actor.hidden else 1.0,
+                                "0.1 without hidden layers: offsets that wander would pin actions at their bounds"),
+    },
+    Nominal: {
+        "episodes": Default(lambda c: math.ceil(2 * (c.task.observations.size + c.task.actions.size) / c.task.horizon),
+                            "twice as many steps as a row of the fit has unknowns"),
+        "growth": Default(lambda c: 0.0 if c.asked.episodes else 0.1,
+                          "0.1, unless episodes is set: a fit changes little until its data have grown"),
+        "excitation": Default(lambda c: 1.0, "1, before anything is known of the system"),
+        "match_noise": Default(lambda c: c.asked.excitation is None, "unless excitation is set: noise would hide B"),
+    },
+    OnPolicyMethod: {
+        "batch": Default(lambda c: min(100 * c.task.horizon, 20_000) if c.is_gain else 2048,
+                         "2048; 100 episodes for a gain, as a small batch misses the long tail of a quadratic cost"),
+        "slots": _by_gain(16, 100, "whose steps are cheap"),
+        "episodes": Default(lambda c: max(c.now.batch // c.task.horizon, 8) * (
+                                c.now.weighting == "whole" or c.now.baseline != "value"),
+                            "0, unless the weights need whole episodes: then a batch of them, and at least 8"),
+        "gamma": Default(lambda c: _discount(c, 200), "looks half an episode ahead, from 20 to 200 steps"),
+        "gae_lambda": _by_gain(0.95, 1.0, "whose optimum a critic's bias would move"),
+        "initial_std": _by_gain(0.5, 2.0, "where only wide noise shows through the system's own"),
+        "learn_std": _by_gain(True, False, "whose optimum hardly depends on the noise"),
+        "critic_width": _by_gain(128, 32, "whose value is a quadratic"),
+        "critic_epochs": _by_gain(8, 2, "whose batches are large"),
+        "critic_minibatch": _on_a_cpu(256),
+    },
+    REINFORCE: {
+        "step_size": Default(lambda c: 3e-3 if c.start.actor.hidden else 0.1 if c.is_gain else 3e-2,
+                             "0.003 for an MLP, 0.1 for a gain and else 0.03: fewer weights must each move further"),
+    },
+    PPO: {
+        "step_size": Default(lambda c: 5e-4 if c.start.actor.hidden else 2e-3,
+                             "0.0005 for an MLP and else 0.002: fewer weights must each move further"),
+        "minibatch": _on_a_cpu(128),
+    },
+    TRPO: {"max_kl": _by_gain(0.05, 0.01, "which must settle closely")},
+    NPG: {"max_kl": _by_gain(0.03, 0.01, "which must settle closely")},
+    DPG: {
+        "gamma": Default(lambda c: 0.99 if c.many_inputs else _discount(c, 100),
+                         "looks half an episode ahead, from 20 to 100 steps"),
+        "longest_view": Default(lambda c: min(c.task.horizon / 2, 500) * (c.adapts_discount and c.now.gamma < 1),
+                                "half an episode, up to 500: a short view mistakes uneven rewards for progress"),
+        "ending_view": Default(lambda c: 2.0 if c.few_actions else 1.0,
+                               "2, to see an ending coming; 1 above 3 actions, where that teaches a cautious gait"),
+        "daring": Default(lambda c: 0.7 * c.adapts_discount, "0.7: pay for surviving teaches standing still"),
+        "caution": Default(lambda c: (0.2 if c.few_actions else 0.5) * c.adapts_discount,
+                           "0.2, or 0.5 above 3 actions: an ending loses more steps than the discount sees"),
+        "restart_until": Default(lambda c: 40_000 * (c.task.horizon >= 500 and c.task.copyable),
+                                 "40,000 for long episodes, in which a young policy gets stuck"),
+        "replays": Default(lambda c: min(max(2400 // c.start.actor.input_size, 8), 20),
+                           "20, falling to 8 as more inputs make each one dearer"),
+        "lookahead": _by_inputs(5, 2, "where exploration adds more noise to a sum of rewards"),
+        "step_size": _by_inputs(3e-3, 5e-4, _EXPLOITS),
+        "effort": _by_inputs(0.015, 0.15, _EXPLOITS),
+        "initial_std": _by_inputs(0.8, 0.3, "where a body is more easily upset"),
+        "correlation": _by_inputs(0.5, 0.0, "where a body is more easily upset"),
+        "critic_step_size": _by_inputs(3e-3, 4e-3, "where it has more to learn"),
+        "critic_width": _by_inputs(96, 128, "where it has more to learn"),
+        "average": _by_inputs(25_000, 7000, "where smaller steps wander less"),
+        "whiten": _by_inputs(True, False, "where it costs too much"),
+        "smoothing": Default(lambda c: 0.08 if c.many_inputs else 0.12 if c.few_actions else 0.2,
+                             "0.12; 0.2 above 3 actions, as their guard against endings; 0.08 above 40 inputs"),
+        "final_std": Default(lambda c: min(max(0.9 / c.task.actions.size, 0.15), 0.3),
+                             "0.3, falling to 0.15 as the noise of more actions adds up"),
+    },
+}
+# fmt: on
+
+
+def rows_for(kind: type[Method]) -> dict[str, Default]:
+    rows: dict[str, Default] = {}
+    for base, own in DEFAULTS.items():
+        if issubclass(kind, base):
+            rows |= {name: row for name, row in own.items() if name not in rows}
+    return rows
+
+
+def filled(method: Settings, task: Task, start: Start, steps: int | None = None) -> Settings:
+    """With nothing left open, for a task in the form in which it will run."""
+    now = method if start.adapts or "normalise" not in method.rules() else method.replace({"normalise": False})
+    now = _fill(Case(method, now, start.actor.size, task, start, steps or DEFAULT_STEPS), rows_for(type(method)))
+    if isinstance(now, LearnerMethod):
+        now = now.replace({"slots": min(now.slots, now.batch) if task.copyable else 1})
+    return now
+
+
+def open_search(method: SearchMethod, x0: Array, sigma: Array, low: Array, high: Array, seed: int) -> Search[Any]:
+    """A search over a plain function. The settings that all searches share are for policies, and stay open."""
+    rows = {name: row for name, row in rows_for(type(method)).items() if name not in SearchMethod.rules()}
+    search: Search[Any] = implementation(method)(_fill(Case(method, method, x0.size), rows), x0, sigma, low, high, seed)
+    return search
+
+
+def _fill(case: Case, rows: dict[str, Default]) -> Any:
+    for name, row in rows.items():
+        if getattr(case.now, name) is None:
+            case.now = case.now.replace({name: row.rule(case)})
+    return case.now

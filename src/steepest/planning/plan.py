@@ -1,0 +1,139 @@
+"""From what the user asked for to everything that a run will do."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+import steepest
+from steepest.core.errors import SteepestError, finite_number, whole_number
+from steepest.methods.declare import PYTHON_OBJECT, Method
+from steepest.methods.registry import Auto, settings_for
+from steepest.methods.search.settings import ARS
+from steepest.planning import auto
+from steepest.planning.defaults import default_budget, filled
+from steepest.planning.recipe import Recipe
+from steepest.planning.sizing import Sizes, gpu_sizes
+from steepest.planning.stage import ROLES, Stage
+from steepest.policy import shapes
+from steepest.policy.policy import Policy
+from steepest.policy.shapes import MLP, Linear
+from steepest.tasks.base import Task
+
+
+class Validation(NamedTuple):
+    episodes: int  # In the full set. Without a time limit there are more, if `steps` holds them.
+    steps: int
+    screens: int  # A screen takes one in this many of them.
+    round_eighths: int  # Eighths of them in each round that confirms a target; 0 for a screen's worth.
+    rounds: int  # The most such rounds.
+    discount: int  # How many of its steps cost as much as one of training's.
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    stages: tuple[Stage, ...]
+    budget: int
+    patience: int  # Steps without progress after which the run has converged; 0 to go on regardless.
+    validation: Validation
+    compiles: bool  # Whether a task that also runs in NumPy is compiled.
+    gpu: Sizes | None  # The settings that were sized for a GPU, if the run uses one.
+
+    def describe(self, recipe: Recipe, begun: Collection[str] | None = None) -> str:
+        """What will run or, given the roles that have `begun`, what did."""
+        names = {
+            s.role: f"{s.method.name} ({recipe.actor(s.policy)})" for s in self.stages if s.role in (begun or ROLES)
+        }
+        opening = names.pop("opening", None)
+        racers = (", raced against " if begun else ", taking turns as needed with ").join(names.values())
+        return ", after a try of ".join(filter(None, [racers, opening]))
+
+    def to_json(self) -> dict[str, Any]:
+        stages = [
+            stage._asdict()
+            | {"method": stage.method.name, "policy": shapes.to_json(stage.policy) if stage.policy else "start"}
+            | {"settings": stage.method.to_json()}
+            for stage in self.stages
+        ]
+        parts = {
+            "stages": stages,
+            "validation": self.validation._asdict(),
+            "gpu": False if self.gpu is None else self.gpu,
+        }
+        return {"release": steepest.__version__, **vars(self) | parts}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any], asked: Method) -> Self:
+        """`asked` supplies the settings that are Python objects. Damage raises a built-in error."""
+        stages = tuple(_stored_stage(asked, **stage) for stage in stored["stages"])
+        roles = [stage.role for stage in stages]
+        if roles != sorted({"main", *roles}, key=ROLES.index):
+            raise ValueError("its stages do not make a run")
+        counts = {name: whole_number(name, n, int(name != "round_eighths")) for name, n in stored["validation"].items()}
+        budget, patience = whole_number("budget", stored["budget"]), whole_number("patience", stored["patience"], 0)
+        gpu = None if stored["gpu"] is False else dict(stored["gpu"])
+        return cls(stages, budget, patience, Validation(**counts), bool(stored["compiles"]), gpu)
+
+
+def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
+    """Fill in every setting, or refuse the run. `has_gpu` is only asked if the run would suit one."""
+    compiles = not isinstance(recipe.method, Auto)  # `auto` often ends before JAX could load.
+    task, method, sizes = recipe.task.fastest(compiles), recipe.method, None
+    if isinstance(method, Auto):
+        stages = auto.stages(task, recipe.policy, recipe.steps, recipe.target is not None)
+    else:
+        usual = MLP() if method.family == "learner" and not task.natural_scales() else Linear()
+        stages = [Stage("main", method, None if isinstance(recipe.policy, Policy) else recipe.policy or usual)]
+    costs = []
+    for index, stage in enumerate(stages):
+        start = recipe.start(stage.policy)
+        if not start.actor.size:
+            raise SteepestError("This Controller has no parameters to tune.")
+        settings = filled(stage.method, task, start, recipe.steps)
+        if compiles and (sizes := gpu_sizes(task, method, settings, start.actor, recipe.steps)) is not None:
+            sizes = sizes if has_gpu() else None
+            settings = filled(method.replace(sizes or {}), task, start, recipe.steps)
+        settings.check(task, start.actor)
+        stages[index] = stage._replace(method=settings, step_cost=_step_cost(task, settings, start.actor.size))
+        costs.append(settings.least_steps(start.actor.size, task.horizon if task.time_limited else 1))
+    first = next((n for n, stage in enumerate(stages) if stage.role == "rival" and stage.head_start), 0)
+    budget = recipe.steps or default_budget(costs[first]) * (1 if recipe.target is None else 3)
+    if budget < min(costs):
+        raise SteepestError(
+            f"A budget of {budget:,} steps is too small: one iteration of {stages[int(np.argmin(costs))].method.name} "
+            f"on this task needs {min(costs):,}."
+        )
+    open_ended = recipe.steps is None and recipe.target is None and recipe.validate_every != 0
+    patience = 150 * min(task.horizon, 1000) * open_ended
+    return Plan(tuple(stages), budget, patience, validation_sizes(task, budget), compiles, sizes)
+
+
+def _step_cost(task: Task, method: Method, size: int) -> float:
+    """Learning outweighs a cheap step. Wide `ars` moves its policy seldom, and so needs validating less often."""
+    if task.cheap:
+        return 4.0 if method.family == "learner" else 1.0
+    return 0.5 if isinstance(method, ARS) and method.candidates(size) >= 32 else 1.0
+
+
+def validation_sizes(task: Task, budget: int) -> Validation:
+    if not task.cheap:
+        steps = max(min(16_000, budget // 8), 1)
+        return Validation(int(np.clip(steps // task.horizon, 4, 256)), steps, 8, 3, 12, 1)
+    # Cheap steps cost by the call, so a screen is as large as a call allows. Tuning goes up to the edge of what it
+    # is shown, and a rare failure takes many episodes to show.
+    screen = int(np.clip(20_000 // (task.horizon * max(task.observations.size // 10, 1)), 32, 256))
+    screens = 8 if task.termination == "failure" else 1
+    return Validation(screen * screens, screen * screens * task.horizon, screens, 0, 2, 5)
+
+
+def _stored_stage(
+    asked: Method, role: str, method: str, policy: Any, settings: Any, step_cost: float, **steps: int
+) -> Stage:
+    objects = {name: getattr(asked, name) for name, value in settings.items() if value == PYTHON_OBJECT}
+    chosen = settings_for(method, settings | objects)
+    if None in vars(chosen).values():
+        raise ValueError("its plan leaves a setting open")
+    counts = {name: whole_number(name, value, least=0) for name, value in steps.items()}
+    shape = None if policy == "start" else shapes.from_json(policy)
+    return Stage(role, chosen, shape, **counts, step_cost=finite_number("step_cost", step_cost, positive=True))

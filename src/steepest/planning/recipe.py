@@ -1,0 +1,74 @@
+"""What the user asked for."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from steepest.core.errors import SteepestError, checked_seed, finite_number, whole_number
+from steepest.methods.declare import PYTHON_OBJECT, Method
+from steepest.methods.registry import settings_for
+from steepest.planning import start
+from steepest.policy import shapes
+from steepest.policy.actors.base import Actor
+from steepest.policy.policy import Policy
+from steepest.policy.shapes import Shape
+from steepest.tasks.base import Task
+from steepest.tasks.identity import start_identity
+from steepest.tasks.policies import network_for
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    task: Task
+    method: Method
+    policy: Shape | Policy | None = None
+    steps: Any = None
+    target: float | None = None
+    seed: int = 0
+    validate_every: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "seed", checked_seed(self.seed))
+        for name, least in (("steps", 1), ("validate_every", 0)):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, whole_number(name, value, least))
+        if self.target is not None:
+            object.__setattr__(self, "target", finite_number("target", self.target))
+
+    def start(self, shape: Shape | None) -> start.Start:
+        """Where a stage with this shape of policy begins."""
+        if isinstance(self.policy, Policy):
+            return start.warm(self.policy)
+        if shape is None:
+            raise SteepestError("This run's plan starts from a policy, and its recipe names none.")
+        return start.fresh(shape, self.task, self.seed)
+
+    def actor(self, shape: Shape | None) -> Actor:
+        return network_for(shape, self.task) if shape else self.start(shape).actor
+
+    def to_json(self, identity: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        policy = shapes.to_json(self.policy) if isinstance(self.policy, Shape) else self.policy and "start"
+        return {
+            "task": identity or self.task.identity(),
+            "method": self.method.name,
+            "settings": self.method.changes(),
+            "policy": policy,
+            "start": start_identity(self.policy),
+            **{name: getattr(self, name) for name in ("steps", "target", "seed", "validate_every")},
+        }
+
+
+def stored_method(stored: Mapping[str, Any], given: Method | None = None) -> Method:
+    """The method of a stored recipe, less any settings that it no longer has. `given` supplies what was code."""
+    method = settings_for(stored["method"])
+    settings = {name: value for name, value in stored["settings"].items() if name in method.rules()}
+    changes = given.changes() if given else {}
+    if given and (given.name != method.name or not changes.items() <= settings.items()):
+        raise SteepestError(f"This run used {method.name} with other settings: {stored['settings']}.")
+    objects = [name for name, value in settings.items() if value == PYTHON_OBJECT]
+    if missing := [name for name in objects if name not in changes]:
+        raise SteepestError(
+            f"This run's {' and '.join(missing)} came from Python code, which a run does not store. "
+            "Give the same settings again: steepest.resume(out, method=...)."
+        )
+    return method.replace(settings | {name: getattr(given, name) for name in objects})

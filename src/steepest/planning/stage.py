@@ -1,0 +1,20 @@
+"""One method and policy within a run."""
+
+from typing import NamedTuple
+
+from steepest.methods.declare import Method
+from steepest.policy.shapes import Shape
+
+ROLES = ("main", "rival", "opening")
+
+
+class Stage(NamedTuple):
+    """An "opening" runs once, before the others. A "rival" takes turns with the "main" stage."""
+
+    role: str
+    method: Method
+    policy: Shape | None  # None for the policy that the user gave to start from.
+    head_start: int = 0  # Steps for which it goes first.
+    patience: int = 0  # Steps without progress that end its turn.
+    patience_once_ending: int = 0  # The same, once its episodes have been seen to end early.
+    step_cost: float = 1.0  # What one of its steps is worth in validation steps, which paces validation.
