@@ -1,5 +1,6 @@
 """What rollouts hand to methods: arrays, and never an environment."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,14 @@ class Moments(NamedTuple):
     variance: Array
 
 
+class Extremes(NamedTuple):
+    """One named number over each episode's steps; NaN for an episode that never gave it."""
+
+    min: Array
+    max: Array
+    last: Array
+
+
 class Episodes(NamedTuple):
     """Whole episodes, each field `[E, ...]`."""
 
@@ -41,6 +50,8 @@ class Episodes(NamedTuple):
     inputs: Moments | None = None  # Of the policy's raw inputs, for each episode.
     trajectories: Batch | None = None
     faults: tuple[str, ...] = ()  # Where each non-finite number appeared.
+    info: Mapping[str, Extremes] | None = None  # The numbers in an environment's `info`, if asked for.
+    step_info: Mapping[str, Array] | None = None  # The same as `[T, E]`, with trajectories; NaN where not given.
 
     @property
     def steps(self) -> int:

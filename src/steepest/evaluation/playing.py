@@ -1,5 +1,6 @@
 """Playing whatever the user calls a policy on given scenarios."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,13 +11,11 @@ from steepest.core.batch import Episodes
 from steepest.core.runtime import cores_for, one_blas_thread
 from steepest.core.trees import Array
 from steepest.policy.actors.callables import CallableActor
-from steepest.policy.actors.controller import ControllerActor
-from steepest.policy.actors.network import Actor, Weights
+from steepest.policy.actors.base import Actor, Weights
 from steepest.policy.policy import Policy
 from steepest.rollouts import Rollouts, open_rollouts
 from steepest.rollouts.host import HostRollouts
 from steepest.tasks.base import Task
-from steepest.tasks.gym.task import EnvironmentTask
 from steepest.tasks.plant.task import Plant
 from steepest.tasks.policies import as_policy
 
@@ -40,36 +39,35 @@ class Player:
         else:
             self.policy = as_policy(policy, task)
             self.actor, self.weights = self.policy.actor, self.policy.weights
-        if isinstance(self.actor, ControllerActor):
-            self.actor = ControllerActor(self.actor.controller, task.observations, task.actions, self._is_compiled)
+        self.actor = self.actor.on(task.observations, task.actions, self._is_compiled)
+        self._limit: int | None = None
 
     @property
     def group_size(self) -> int:
-        if isinstance(self.actor, CallableActor) and self.actor.shares_memory:
+        if self.actor.shares_memory or not (self._is_compiled or self.task.fastest(False).copyable):
             return 1
-        if not (self._is_compiled or self.task.fastest(False).copyable):
-            return 1
-        inputs = getattr(self.actor, "input_size", self.task.observations.size)
-        episode_bytes = 8 * self.task.horizon * (2 * inputs + self.task.actions.size + 3)
+        episode_bytes = 8 * self.task.horizon * (2 * self.actor.input_size + self.task.actions.size + 3)
         return int(np.clip(_GROUP_BYTES // episode_bytes, 1, _GROUP_EPISODES))
 
-    def groups(self, scenarios: Array, record: bool) -> Iterator[tuple[Array, Episodes]]:
+    def groups(self, scenarios: Array, record: bool, info: bool = False) -> Iterator[tuple[Array, Episodes]]:
         # Only a compiled plant's last bits depend on the grouping. Other tasks gain from larger groups.
-        size = self.group_size
-        if not (record or self._is_compiled or isinstance(self.actor, CallableActor)):
-            size = _GROUP_EPISODES
+        size = self.group_size if record or self._is_compiled or self.actor.stays_here else _GROUP_EPISODES
         with self._open(len(scenarios)) as rollouts:
+            play = functools.partial(rollouts.play, self.actor, self.weights, purpose=seeds.Purpose.EVALUATE)
             for first in range(0, len(scenarios), size):
-                group = scenarios[first : first + size]
+                group, traits = scenarios[first : first + size], rollouts.task.traits
                 with one_blas_thread():
-                    played = rollouts.play(self.actor, self.weights, group, seeds.Purpose.EVALUATE, record=record)
+                    played = play(group, limit=self._limit, record=record, info=record or info)
+                    if not self._limit and traits.longest and (cut := played.lengths == traits.guard).any():
+                        # This policy outlasts the trials, and may be the first to reach the environment's own limit.
+                        ends = play(group[cut][:1], limit=traits.longest).steps < traits.longest
+                        self._limit = traits.longest if ends else traits.guard
+                        played = play(group, limit=self._limit, record=record, info=record or info) if ends else played
                 yield group, played
 
     def _open(self, episodes: int) -> Rollouts:
         if self._is_compiled:
             # Stepped from Python, so that the policy runs as it is delivered and a replay repeats to the bit.
             return HostRollouts(self.task, threads=1)
-        workers = self._workers
-        if isinstance(self.actor, CallableActor) and isinstance(self.task.fastest(False), EnvironmentTask):
-            workers = 1  # In a worker, the user's function would lose its side effects and repeat its random draws.
-        return open_rollouts(self.task, self.actor, workers, episodes * min(self.task.horizon, 1000), allow_jax=False)
+        steps = episodes * min(self.task.horizon, 1000)
+        return open_rollouts(self.task, self.actor, self._workers, steps, allow_jax=False)

@@ -13,7 +13,6 @@ from steepest.core.batch import Episodes
 from steepest.core.errors import SteepestError
 from steepest.core.trees import Array
 from steepest.evaluation.playing import Player
-from steepest.policy.actors.network import Network
 from steepest.policy.spaces import Fields, is_one_hot
 from steepest.tasks.base import Task
 from steepest.tasks.plant.task import Plant
@@ -28,6 +27,7 @@ class Trajectory:
         observations: What the policy saw at each instant.
         actions: The T actions that the task received, after clipping; each starts at `time[:-1]`.
         rewards: The T rewards.
+        info: Each number in an environment's `info`, by name, for the T steps; NaN where a step did not give it.
     """
 
     time: Array
@@ -36,6 +36,7 @@ class Trajectory:
     rewards: Array
     failed: bool
     seed: int
+    info: dict[str, Array]
     _recording: "Recording"
     _index: int
 
@@ -66,8 +67,8 @@ class Recording:
         )
         now = self.task.observations.size  # A policy's inputs go on with its window of history.
         self._observations = np.concatenate([batch.observation[:1, :, :now], batch.next_observation[..., :now]])
-        self._actions = player.actor.legal(np, batch.action) if isinstance(player.actor, Network) else batch.action
-        self._rewards = batch.reward
+        self._actions = player.actor.legal(np, batch.action)
+        self._rewards, self._info = batch.reward, episodes.step_info or {}
 
     def trajectory(self, index: int) -> Trajectory:
         task, steps = self.task, self._lengths[index]
@@ -78,6 +79,7 @@ class Recording:
             self._rewards[:steps, index].copy(),
             bool(self._failed[index]),
             int(self._scenarios[index]),
+            {name: values[:steps, index].copy() for name, values in self._info.items()},
             self,
             index,
         )
@@ -125,7 +127,8 @@ class Replays(Sequence[Trajectory]):
         first = chosen - chosen % size
         if self._latest is None or self._latest[0] != first:
             ((group, episodes),) = self._player.groups(self._scenarios[first : first + size], record=True)
-            if not np.allclose(episodes.returns, self._returns[first : first + size], rtol=1e-9, atol=0):
+            is_same = np.allclose(episodes.returns, self._returns[first : first + size], rtol=1e-9, atol=0)
+            if not (is_same and self._player.task.repeatable):
                 raise SteepestError(
                     "This episode went differently when played again: the policy or the task does not repeat "
                     "from a seed. Pass record=True to evaluate, which keeps each trajectory as it is played."

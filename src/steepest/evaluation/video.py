@@ -17,7 +17,7 @@ from steepest.core import storage
 from steepest.core.errors import SteepestError, import_extra, missing_extra
 from steepest.core.trees import Array
 from steepest.evaluation.playing import Player
-from steepest.tasks.base import Simulations, Task
+from steepest.tasks.base import Simulations, Task, exit_named
 from steepest.tasks.gym.simulations import Environments
 from steepest.tasks.gym.task import EnvironmentTask
 
@@ -48,7 +48,7 @@ def check(path: Path, task: Task) -> Any:
 def write(policy: Any, task: Task, scenario: int, path: Path) -> None:
     imageio, player = check(path, task), Player(policy, task)
     stage = _environment_scene(task) if isinstance(task, EnvironmentTask) else _robot_scene(task)
-    with _offscreen(), stage as scene, tempfile.TemporaryDirectory() as folder:
+    with _offscreen(), exit_named(), stage as scene, tempfile.TemporaryDirectory() as folder:
         stride = max(1, round(1 / (_FRAME_RATE * scene.period)))
         seconds = stride * scene.period
         draft = Path(folder, f"video{path.suffix.lower()}")
@@ -67,11 +67,11 @@ def _instants(player: Player, simulations: Simulations, scenario: int) -> Iterat
     bound, memory = actor.bind(np, player.weights), actor.blank(np, 1)
     observation = simulations.reset(np.arange(1), np.array([scenario], np.uint64))
     yield
-    for _ in range(player.task.horizon):
+    for _ in range(player.task.max_steps):
         _, action, memory = actor.act(np, bound, actor.inputs(np, observation, memory), memory, None)
         if not np.isfinite(action).all():
             return
-        observation, reward, terminated, truncated = simulations.step(action, None)
+        observation, reward, terminated, truncated, _ = simulations.step(action, None)
         if not np.isfinite(np.append(observation, reward)).all():
             return
         yield
@@ -91,12 +91,12 @@ def _frame(scene: Scene) -> Array:
 
 @contextlib.contextmanager
 def _environment_scene(task: EnvironmentTask) -> Iterator[Scene]:
-    env = task.make() if task.make else task.env
+    (env,), is_new = task.environments(1)
     core, mode = env.unwrapped, env.unwrapped.render_mode
     core.render_mode = "rgb_array"
     if hasattr(core, "mujoco_renderer"):
         _require_opengl()
-    simulations = Environments([env], task.observations, task.actions, owned=task.make is not None)
+    simulations = Environments([env], task.observations, task.actions, is_new, task.findings.handling)
     try:
         yield Scene(simulations, env.render, 1 / (env.metadata.get("render_fps") or _FRAME_RATE))
     finally:

@@ -124,6 +124,14 @@ class Space:
             and all(map(Space.fits, self.children, other.children))
         )
 
+    def as_precise_as(self, value: Any) -> "Space":
+        """With float64 where a value has it. Box is float32 unless told, and environments often forget to tell it."""
+        if self.children:
+            parts = [_field(value, key) for key in self.keys] or value
+            return dataclasses.replace(self, children=tuple(map(Space.as_precise_as, self.children, parts)))
+        is_wider = self.kind == "Box" and self.dtype in ("float16", "float32") and np.asarray(value).dtype == float
+        return dataclasses.replace(self, dtype="float64") if is_wider else self
+
     @property
     def elements(self) -> int:
         return math.prod(self.shape)
@@ -144,7 +152,7 @@ class Space:
         """The leaves of a value of this space."""
         if self.kind == "Dict":
             for key, child in zip(self.keys, self.children, strict=True):
-                yield from child.split(value[key] if isinstance(value, Mapping) else getattr(value, key))
+                yield from child.split(_field(value, key))
         elif self.kind == "Tuple":
             for child, part in zip(self.children, value, strict=True):
                 yield from child.split(part)
@@ -180,6 +188,8 @@ class Observations:
             parts = []
             for leaf, value in zip(self.leaves, self.space.split(observation), strict=True):
                 flat = xp.asarray(value, xp.float64).reshape(leaf.elements)
+                if xp is np and leaf.kind != "Box":
+                    _check_choices(leaf, flat)
                 if is_one_hot(leaf):
                     parts += [flat[i] - leaf.low[i] == xp.arange(n) for i, n in enumerate(leaf.choices)]
                 else:
@@ -199,6 +209,17 @@ class Observations:
                 part, at = flat[at : at + leaf.elements], at + leaf.elements
             parts.append(part.astype(leaf.dtype).reshape(leaf.shape)[()])
         return self.space.join(iter(parts), Fields)
+
+
+def _field(value: Any, key: str) -> Any:
+    return value[key] if isinstance(value, Mapping) else getattr(value, key)
+
+
+def _check_choices(leaf: Space, flat: Array) -> None:
+    """Any other value would be encoded as no choice at all."""
+    for value, low, high in zip(flat.tolist(), leaf.low, leaf.high, strict=True):
+        if not (low <= value <= high and value.is_integer()):
+            raise ValueError(f"{value:.15g} is not a whole number from {low:.15g} to {high:.15g}")
 
 
 def is_one_hot(leaf: Space) -> bool:

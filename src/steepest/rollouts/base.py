@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from steepest.core.batch import Batch, Episodes
 from steepest.core.trees import Array
-from steepest.policy.actors.network import Actor, Weights
+from steepest.policy.actors.base import Actor, Weights
 from steepest.tasks.base import Task
 
 
@@ -18,7 +18,7 @@ class Rollouts(abc.ABC):
 
     path: str
     task: Task
-    overhead_steps = 0  # Spent on neither training nor scoring: timing the simulator, replaying episodes.
+    overhead_steps = 0  # Spent on neither training nor scoring: examining the task, replaying episodes.
     large = False  # Whether this job's programs belong on a GPU, where there is one.
     groups_episodes = False  # Whether, for a network, `play` takes a row of parameters for each group of episodes.
 
@@ -45,12 +45,14 @@ class Rollouts(abc.ABC):
         noise: Array | None = None,
         record: bool = False,
         measure: bool = False,
+        info: bool = False,
     ) -> Episodes:
         """One whole episode for each seed, of at most `limit` steps, leaving the open slots untouched.
 
         `weights.params` may have a row for each episode, which scores a population. `record` keeps the
         trajectories and `measure` the inputs' moments. Different purposes share no simulator. With
         `groups_episodes`, a row may serve several consecutive episodes, whose moments then come pooled.
+        `info` asks for the numbers that an environment gives beside its reward; other tasks have none.
         """
 
     @abc.abstractmethod

@@ -13,12 +13,12 @@ from steepest.core.batch import Episodes
 from steepest.core.errors import SteepestError, import_extra
 from steepest.core.runtime import one_blas_thread
 from steepest.core.trees import Array
-from steepest.policy.actors.network import Actor, Weights
-from steepest.rollouts import open_rollouts
+from steepest.policy.actors.base import Actor, Weights
 from steepest.rollouts.base import Rollouts
+from steepest.rollouts.choice import open_rollouts
 from steepest.rollouts.pieces import join_episodes, select
 from steepest.tasks.base import Task
-from steepest.tasks.gym import copying
+from steepest.tasks.gym import copying, global_random
 from steepest.tasks.plant.task import Plant
 
 CONNECT_SECONDS = 15
@@ -35,6 +35,7 @@ class ClusterRollouts(Rollouts):
     def __init__(self, task: Task, actor: Actor, cluster: Any) -> None:
         self.task, self._given, self._actor = task.fastest(), task, actor
         packed = pack(task, actor)
+        self.overhead_steps, self.task.overhead_steps = self.task.overhead_steps, 0
         self._exits = contextlib.ExitStack()
         self._client = self._exits.enter_context(connected(cluster))
         # Sent once. Unlike scattered data, a task's result is made again if its worker dies.
@@ -82,10 +83,15 @@ def is_portable(task: Task, *others: Any) -> bool:
 
 
 def pack(task: Task, *others: Any) -> bytes:
+    if not task.repeatable:
+        raise SteepestError(
+            f"A seed does not decide the episodes of {task.label}, so a cluster's workers would replay each other's. "
+            "Let reset(seed=...) set all of its state, or run it without a cluster."
+        )
     if not is_portable(task, *others):
         raise SteepestError(
             f"{task.label}, or its policy, cannot be copied to a cluster's workers. "
-            "Pass a function that makes the environment, not a live one."
+            "Pass a function that makes an environment with a simulator of its own, or run it without a cluster."
         )
     return copying.dumps((task, *others))
 
@@ -125,7 +131,7 @@ def _local_rollouts(packed: bytes) -> tuple[Rollouts, Actor]:
 
 
 def _play(packed: bytes, call: bytes) -> Episodes:
-    with ONE_AT_A_TIME, one_blas_thread():
+    with ONE_AT_A_TIME, global_random.owning_process(), one_blas_thread():
         arguments, options = cloudpickle.loads(call)
         rollouts, actor = _local_rollouts(packed)
         return rollouts.play(actor, *arguments, **options)

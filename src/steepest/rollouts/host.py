@@ -1,19 +1,21 @@
 """Rollouts that act in NumPy: MuJoCo on its threads, linear systems, and environments in this process."""
 
-from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+import contextlib
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from steepest.core import trees
 from steepest.core.batch import Batch, Episodes
 from steepest.core.trees import Array
-from steepest.policy.actors.network import Actor, Weights
+from steepest.policy.actors.base import Actor, Weights
 from steepest.rollouts.base import Rollouts
 from steepest.rollouts.pieces import join_episodes, select
 from steepest.rollouts.stepping import Stepper
 from steepest.rollouts.whole_episodes import play_round
-from steepest.tasks.base import Simulations, Task
+from steepest.tasks.base import Simulations, Task, exit_named
+from steepest.tasks.gym import global_random
 from steepest.tasks.mujoco.timers import untimed
 
 _MAX_POOLS = 8
@@ -27,6 +29,13 @@ class _Slots(NamedTuple):
     head_start: Array  # The age at which the episode began.
 
 
+@contextlib.contextmanager
+def _stepping(actor: Actor) -> Iterator[None]:
+    draws: Any = contextlib.nullcontext() if actor.is_users else global_random.kept()
+    with untimed(), exit_named(), draws:
+        yield
+
+
 class HostRollouts(Rollouts):
     _slots: _Slots
 
@@ -35,25 +44,29 @@ class HostRollouts(Rollouts):
         self._threads, self._max_slots = threads, max_slots or task.max_slots
         self._pools: dict[Hashable, Simulations] = {}
         self._open: Simulations | None = None
-        self._lent: list[Mapping[str, Array]] | None = None
 
+    @exit_named()
     def start(self, actor: Actor, seeds: Array, ages: Array) -> None:
         count = len(seeds)
         inputs, memory = Stepper(self.task, self._open_slots(count), actor, count).reset(np.arange(count), seeds)
         self._slots = _Slots(inputs, memory, seeds.copy(), ages.copy(), ages.copy())
 
-    @untimed()
     def collect(self, actor: Actor, weights: Weights, noise: Array, seeds: Array) -> tuple[Batch, list[str]]:
-        if self._lent and not self.restore(actor, self._lent):
-            self.start(actor, self._slots.seed, np.zeros_like(self._slots.age))
+        with _stepping(actor):
+            if self._open and self._open.disturbed and not self.restore(actor, self.snapshot()):
+                self.start(actor, self._slots.seed, np.zeros_like(self._slots.age))
+            return self._collect(actor, weights, noise, seeds)
+
+    def _collect(self, actor: Actor, weights: Weights, noise: Array, seeds: Array) -> tuple[Batch, list[str]]:
         assert self._open is not None
         inputs, memory, seed, age, head_start = self._slots
-        stepper, horizon = Stepper(self.task, self._open, actor, len(age)), self.task.horizon
+        stepper, max_steps = Stepper(self.task, self._open, actor, len(age)), self.task.max_steps
+        last = np.where(head_start > 0, self.task.horizon, max_steps)
         inputs, bound, rows = stepper.admit(inputs), actor.bind(np, weights), []
         for t, kick in enumerate(noise * weights.spread):
             sample, memory, step, faulty = stepper.step(bound, inputs, memory, kick, seed, age - head_start)
             following, older = actor.inputs(np, step.observation, memory), age + 1
-            truncated = older >= horizon
+            truncated = older >= last
             if step.truncated is not None:
                 truncated |= step.truncated
             rows.append((inputs, sample, step.reward, step.terminated, truncated, faulty, following, age))
@@ -61,13 +74,12 @@ class HostRollouts(Rollouts):
             (ended,) = (step.terminated | truncated).nonzero()
             if len(ended):
                 inputs = inputs.copy()
-                seed[ended], age[ended], head_start[ended] = seeds[t, ended], 0, 0
+                seed[ended], age[ended], head_start[ended], last[ended] = seeds[t, ended], 0, 0, max_steps
                 inputs[ended], memory[ended] = stepper.reset(ended, seed[ended])
         self._slots = _Slots(inputs, memory, seed, age, head_start)
         batch = Batch._make([*map(np.array, zip(*rows, strict=True)), np.ones(seeds.shape, bool)])
         return stepper.finish(batch), stepper.faults
 
-    @untimed()
     def play(
         self,
         actor: Actor,
@@ -79,28 +91,32 @@ class HostRollouts(Rollouts):
         noise: Array | None = None,
         record: bool = False,
         measure: bool = False,
+        info: bool = False,
     ) -> Episodes:
         count = min(len(seeds), self._max_slots)
-        simulations = self._pool((purpose, count), count)
-        rounds = []
-        for first in range(0, len(seeds), count):
-            chosen = slice(first, first + count)
-            own_weights, own_noise = select(weights, noise, chosen)
-            options = (limit or self.task.horizon, own_noise, record, measure)
-            stepper = Stepper(self.task, simulations, actor, count)
-            rounds.append(play_round(self.task, stepper, actor, own_weights, seeds[chosen], *options))
+        limit, rounds = limit or self.task.max_steps, []
+        limit = limit if noise is None else min(limit, len(noise))
+        with _stepping(actor):
+            simulations = self._pool((purpose, count), count)
+            simulations.reports = info
+            for first in range(0, len(seeds), count):
+                chosen = slice(first, first + count)
+                own_weights, own_noise = select(weights, noise, chosen)
+                stepper, options = Stepper(self.task, simulations, actor, count), (limit, own_noise, record, measure)
+                rounds.append(play_round(self.task, stepper, actor, own_weights, seeds[chosen], *options))
         return join_episodes(rounds)
 
     def snapshot(self) -> list[Mapping[str, Array]]:
         simulations = self._open
-        if self._lent or simulations is None:
-            return self._lent or []
+        if simulations is None:
+            return []
         return [
             trees.flatten({"simulation": simulations.snapshot(slot)})
             | {name: rows[slot].copy() for name, rows in self._slots._asdict().items()}
             for slot in range(len(self._slots.age))
         ]
 
+    @exit_named()
     def restore(self, actor: Actor, slots: list[Mapping[str, Array]]) -> bool:
         simulations = self._open_slots(len(slots))
         self._slots = _Slots._make(np.array([slot[name] for slot in slots]) for name in _Slots._fields)
@@ -116,12 +132,10 @@ class HostRollouts(Rollouts):
     def _open_slots(self, count: int) -> Simulations:
         if self._open:
             self._open.close()
-        self._open, self._lent = self.task.simulations(count, self._threads), None
+        self._open = self.task.simulations(count, self._threads)
         return self._open
 
     def _pool(self, key: Hashable, count: int) -> Simulations:
-        if not self.task.copyable:
-            self._lent = self.snapshot()  # The one environment's open episode is replayed afterwards.
         if key not in self._pools:
             if len(self._pools) == _MAX_POOLS:
                 self._pools.pop(next(iter(self._pools))).close()

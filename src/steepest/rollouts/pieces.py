@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from steepest.core.batch import Batch, Episodes, Moments
+from steepest.core.batch import Batch, Episodes, Extremes, Moments
 from steepest.core.trees import Array, Namespace
-from steepest.policy.actors.network import Weights
+from steepest.policy.actors.base import Weights
 
 
 def select(weights: Weights, noise: Array | None, chosen: Array | slice) -> tuple[Weights, Array | None]:
@@ -33,7 +33,21 @@ def join_episodes(pieces: Sequence[Episodes], order: Array | slice = slice(None)
     inputs = Moments(*join(moments)) if moments else None
     faults = tuple(fault for piece in pieces for fault in piece.faults)
     trajectories = join_batches(batches, order) if batches else None
-    return Episodes._make([*join([piece[:5] for piece in pieces]), inputs, trajectories, faults])
+    info, step_info = {}, {}
+    for name in sorted({name for piece in pieces for name in piece.info or ()}):
+        blanks = [np.full((3, len(piece.lengths)), np.nan) for piece in pieces]
+        info[name] = Extremes(*join([(p.info or {}).get(name, blank) for p, blank in zip(pieces, blanks, strict=True)]))
+        if trajectories:
+            step_info[name] = np.hstack([_steps_of(piece, name, len(trajectories.reward)) for piece in pieces])[
+                :, order
+            ]
+    outcome = join([piece[:5] for piece in pieces])
+    return Episodes._make([*outcome, inputs, trajectories, faults, info or None, step_info or None])
+
+
+def _steps_of(piece: Episodes, name: str, steps: int) -> Array:
+    given = (piece.step_info or {}).get(name, np.zeros((0, len(piece.lengths))))
+    return np.pad(given, [(0, steps - len(given)), (0, 0)], constant_values=np.nan)
 
 
 def pad(batch: Batch, steps: int) -> Batch:

@@ -18,7 +18,7 @@ import numpy as np
 from steepest.core.batch import Batch, Episodes
 from steepest.core.runtime import let_first_job_decide
 from steepest.core.trees import Array
-from steepest.policy.actors.network import Actor, Weights
+from steepest.policy.actors.base import Actor, Weights
 from steepest.rollouts.base import Rollouts
 from steepest.rollouts.host import HostRollouts
 from steepest.rollouts.pieces import join_batches, join_episodes, select

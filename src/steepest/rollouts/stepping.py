@@ -6,7 +6,7 @@ import numpy as np
 
 from steepest.core.batch import OVERFLOW, Batch
 from steepest.core.trees import Array
-from steepest.policy.actors.network import Actor, Network
+from steepest.policy.actors.base import Actor
 from steepest.rollouts.faults import describe_fault, first_fault, is_finite
 from steepest.tasks.base import Simulations, Step, Task
 
@@ -21,7 +21,7 @@ class Stepper:
 
     def __init__(self, task: Task, simulations: Simulations, actor: Actor, capacity: int) -> None:
         self._task, self._simulations, self._actor, self._capacity = task, simulations, actor, capacity
-        self._is_users = not isinstance(actor, Network)
+        self._is_users = actor.is_users
         self._bad_start = False
         self.faults: list[str] = []
         self.keep(np.arange(capacity))
@@ -53,8 +53,7 @@ class Stepper:
         sample, action, memory = self._actor.act(np, bound, seen, memory, noise)
         taken = action
         if self._is_users and not is_finite(np, action.astype(float)).all():
-            resting = Network(self._task.observations, self._task.actions).units[0]
-            sample = taken = np.where(is_finite(np, action.astype(float)), action, resting)
+            sample = taken = np.where(is_finite(np, action.astype(float)), action, self._actor.units[0])
         step = self._simulations.step(taken, None) if self._running is None else self._step_some(taken)
         observation, reward = step.observation, step.reward
         is_sound = np.vdot(observation, observation) + np.vdot(reward, reward) < _LARGEST_SQUARE
@@ -80,6 +79,7 @@ class Stepper:
         live = self._live
         actions = np.zeros((self._capacity, action.shape[1]), action.dtype)
         actions[live] = action
-        observation, reward, terminated, truncated = self._simulations.step(actions, self._running)
+        observation, reward, terminated, truncated, info = self._simulations.step(actions, self._running)
         truncated = None if truncated is None else truncated[live]
-        return Step(observation.take(live, axis=0), reward[live], terminated[live], truncated)
+        info = info and {name: values[live] for name, values in info.items()}
+        return Step(observation.take(live, axis=0), reward[live], terminated[live], truncated, info)

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from steepest.core.batch import Batch, Episodes
+from steepest.core.batch import Batch, Episodes, Extremes
 from steepest.core.trees import Array
-from steepest.policy.actors.network import Actor, Weights
+from steepest.policy.actors.base import Actor, Weights
 from steepest.rollouts.pieces import episode_moments, select
 from steepest.rollouts.stepping import Stepper
 from steepest.tasks.base import Task
@@ -33,6 +33,8 @@ def play_round(
     first = origin = inputs
     totals = [np.zeros(count), *np.zeros((2 * measure, *first.shape))]
     sums, rows = [total.copy() for total in totals], []
+    extremes: dict[str, Extremes] = {}
+    said: list[tuple[int, Array, dict[str, Array]]] = []
     for t in range(limit):
         kick = None if noise is None else noise[t, live] * weights.spread
         sample, memory, step, faulty = stepper.step(bound, inputs, memory, kick, seeds, t)
@@ -41,6 +43,9 @@ def play_round(
             moved = inputs - origin
             sums[1] += moved
             sums[2] += moved * moved
+        if step.info:
+            _widen(extremes, step.info, live, count)
+            said += [(t, live, step.info)] * record
         following = actor.inputs(np, step.observation, memory)
         if record:
             truncated = (t + 1 == limit) | (False if step.truncated is None else step.truncated)
@@ -66,12 +71,22 @@ def play_round(
     for total, partial in zip(totals, sums, strict=True):
         total[live] = partial
     cut = np.zeros(count, bool)
-    cut[live] = limit < task.horizon
+    cut[live] = limit < task.max_steps
     moments = episode_moments(np, lengths, faulted, first, *totals[1:]) if measure else None
     trajectories = stepper.finish(_scatter(rows, count)) if record else None
-    return Episodes(
-        totals[0], lengths, failed | faulted, cut, final_rewards, moments, trajectories, tuple(stepper.faults)
-    )
+    step_info = {name: np.full((len(rows), count), np.nan) for name in extremes if record}
+    for t, slots, numbers in said:
+        for name, values in numbers.items():
+            step_info[name][t, slots] = values
+    outcome = (totals[0], lengths, failed | faulted, cut, final_rewards)
+    return Episodes(*outcome, moments, trajectories, tuple(stepper.faults), extremes or None, step_info or None)
+
+
+def _widen(extremes: dict[str, Extremes], numbers: dict[str, Array], live: Array, count: int) -> None:
+    for name, values in numbers.items():
+        least, most, last = extremes.setdefault(name, Extremes(*np.full((3, count), np.nan)))
+        least[live], most[live] = np.fmin(least[live], values), np.fmax(most[live], values)
+        last[live] = np.where(np.isnan(values), last[live], values)
 
 
 def _scatter(rows: list[tuple[Array, tuple[Any, ...]]], count: int) -> Batch:

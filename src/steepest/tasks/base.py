@@ -1,9 +1,10 @@
 """The interface between a task and the rollouts that run it."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import gymnasium
@@ -11,7 +12,7 @@ import gymnasium
 from steepest.core.batch import Episodes
 from steepest.core.errors import SteepestError, unknown
 from steepest.core.trees import Array
-from steepest.policy.actors.network import Actor
+from steepest.policy.actors.base import Actor
 from steepest.policy.policy import Policy
 from steepest.policy.spaces import MAX_SIZE, Actions, Observations, Space
 from steepest.tasks.identity import identify
@@ -28,10 +29,36 @@ class Step(NamedTuple):
     reward: Array
     terminated: Array
     truncated: Array | None = None  # Beyond the horizon, which rollouts enforce themselves.
+    info: dict[str, Array] | None = None  # Named numbers, NaN for a slot that gave none. Only under `reports`.
+
+
+class Traits(NamedTuple):
+    """What rollouts may rely on. For the user's own simulator, it is established by trial."""
+
+    repeatable: bool = True  # A seed decides an episode, in any copy.
+    copyable: bool = True  # Copies may run side by side. Otherwise there is one episode at a time, in this process.
+    guard: int | None = None  # Where episodes are cut, if no time limit was declared.
+    longest: int | None = None  # How far an evaluation may follow one beyond that, in the hope that it ends.
+
+
+@contextlib.contextmanager
+def exit_named() -> Iterator[None]:
+    """`sys.exit(0)` in the user's code would otherwise pass for a success."""
+    try:
+        yield
+    except SystemExit as error:
+        raise SteepestError(f"The task's code called sys.exit, with exit code {error.code!r}.") from error
 
 
 class Simulations(abc.ABC):
     """A fixed number of slots, stepped from Python. No slot's results may depend on another slot."""
+
+    reports = False  # Set to ask for `Step.info`.
+
+    @property
+    def disturbed(self) -> bool:
+        """Whether other simulations may have overwritten these since their last reset."""
+        return False
 
     @abc.abstractmethod
     def reset(self, slots: Array, seeds: Array) -> Array:
@@ -94,11 +121,31 @@ class Task(abc.ABC):
     finite_horizon = False  # True when nothing after the horizon matters, so that it ends the return.
     path = "arrays"  # What the host's rollouts call themselves on this task.
     cheap = False  # True when a step costs far less than learning from it.
-    copyable = True  # False when there can only be one simulation.
     max_slots = 128  # The most simulations worth stepping side by side.
+    overhead_steps = 0  # Spent on examining it, and not yet counted by any rollouts.
+
+    @property
+    def traits(self) -> Traits:
+        return Traits()
+
+    @property
+    def repeatable(self) -> bool:
+        return self.traits.repeatable
+
+    @property
+    def copyable(self) -> bool:
+        return self.traits.copyable
+
+    @property
+    def max_steps(self) -> int:
+        """Where rollouts cut an episode. It is beyond `horizon` if that was only observed."""
+        return self.traits.guard or self.horizon
 
     @functools.cached_property
     def observations(self) -> Observations:
+        return self._declared_observations()
+
+    def _declared_observations(self) -> Observations:
         layout = Observations(Space.describe(self.observation_space, "observation"))
         _check_size("observation", layout.size)
         return layout
@@ -120,6 +167,10 @@ class Task(abc.ABC):
         """The quickest task that is provably this one."""
         return self
 
+    def fork(self) -> "Task":
+        """A task whose next episodes are this one's next, for a rival to meet."""
+        return self
+
     def natural_scales(self) -> tuple[Array, Array] | None:
         """Typical sizes of (observation, action), for a task whose policies must have no offset."""
         return None
@@ -130,12 +181,18 @@ class Task(abc.ABC):
 
     def notes(self, episodes: Episodes) -> list[str]:
         """What every result from these episodes must say."""
-        if self.time_limited or episodes.lengths.max() < self.horizon:
-            return []
-        return [
-            f"The environment has no time limit, so episodes were cut at {self.horizon:,} steps. "
-            "Set one with --env-arg max_episode_steps=N."
-        ]
+        traits, notes = self.traits, []
+        if traits.guard and (length := int(episodes.lengths.max())) in (traits.guard, traits.longest):
+            notes.append(
+                f"The environment showed no time limit, so episodes were cut at {length:,} steps. "
+                "Set one with --env-arg max_episode_steps=N."
+            )
+        if not traits.repeatable:
+            notes.append(
+                "A seed does not decide this task's episodes, so they were played in turn on one environment, and "
+                "may not repeat. For speed and repeatability, let reset(seed=...) set all of its state."
+            )
+        return notes
 
     def identity(self) -> dict[str, Any]:
         return identify(self)

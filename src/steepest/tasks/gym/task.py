@@ -1,43 +1,55 @@
 """Any Gymnasium environment, as a task."""
 
+import contextlib
 import functools
 import importlib
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium
 from gymnasium import wrappers
 
 from steepest.core.errors import SteepestError, whole_number
-from steepest.tasks.base import MAX_HORIZON, Simulations, Task
+from steepest.policy.spaces import Observations, Space
+from steepest.tasks.base import MAX_HORIZON, Simulations, Task, Traits
+from steepest.tasks.gym import copying, global_random
 from steepest.tasks.gym.global_random import make_repeatably
 from steepest.tasks.gym.identity import environment_fingerprint
-from steepest.tasks.gym.simulations import Environments, layers
+from steepest.tasks.gym.probing import Probe
+from steepest.tasks.gym.simulations import Environments, Handling, layers
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
 
 EPISODE_CAP = 10_000
 """Episodes of an environment with no time limit are truncated after this many steps."""
 
+_SEARCHED_CAPS = 11  # How far to look for an environment's own limit: a year of five-minute steps is 105,120.
+
+
+class Findings(NamedTuple):
+    space: Space  # Of observations.
+    traits: Traits = Traits()
+    handling: Handling = Handling()
+    own_limit: int | None = None
+    seconds_per_step: float = 0.0
+
 
 class EnvironmentTask(Task):
-    """`env` is only inspected, unless `make` is None: then it is the one copy that there can be.
+    """`env` is only inspected, unless there can be just one copy: `make` is None, or trials show it.
 
     An `owned` one was made by Steepest, and is closed when the task is dropped or Python exits.
+    `limit` declares a time limit that no wrapper does.
     """
 
     path = "in-process"
-    max_slots = 16
 
-    def __init__(self, env: Env, make: Callable[[], Env] | None, owned: bool = False) -> None:
+    def __init__(self, env: Env, make: Callable[[], Env] | None, owned: bool = False, limit: int | None = None) -> None:
         if owned:
             weakref.finalize(self, env.close)
-        self.env, self.make = env, make
+        self.env, self.make, self._owned = env, make, owned
         self._uses_mujoco = "mujoco" in sys.modules
-        if make is None:
-            self.copyable, self.max_slots = False, 1
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.label = env.spec.id if env.spec else type(env.unwrapped).__name__
         for layer in layers(env):
@@ -47,14 +59,43 @@ class EnvironmentTask(Task):
                     "policy. Steepest's built-in normaliser already scales observations and rewards."
                 )
         limits = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, wrappers.TimeLimit)]
-        self.time_limited = bool(limits)
-        self.horizon = whole_number("The time limit", min(limits, default=EPISODE_CAP), most=MAX_HORIZON)
+        limit = min(limits, default=limit)
+        self.declared_limit = None if limit is None else whole_number("The time limit", limit, most=MAX_HORIZON)
         period = getattr(env.unwrapped, "dt", None)
         self.dt = float(period) if isinstance(period, float) else None
 
+    @functools.cached_property
+    def findings(self) -> Findings:
+        """Established on first use, and sent along to workers."""
+        with global_random.kept():
+            return self._examine()
+
+    @property
+    def traits(self) -> Traits:
+        return self.findings.traits
+
+    @functools.cached_property
+    def observations(self) -> Observations:
+        return Observations(self.findings.space)
+
+    @functools.cached_property
+    def horizon(self) -> int:  # type: ignore[override]
+        return self.declared_limit or self.findings.own_limit or self.traits.guard or EPISODE_CAP
+
+    @functools.cached_property
+    def time_limited(self) -> bool:  # type: ignore[override]
+        return bool(self.declared_limit or self.findings.own_limit)
+
+    @functools.cached_property
+    def max_slots(self) -> int:  # type: ignore[override]
+        return 16 if self.copyable else 1
+
     def __getstate__(self) -> dict[str, Any]:
-        dropped = ("env", "_twin") if self.make else ("_twin",)
-        return {name: value for name, value in vars(self).items() if name not in dropped}
+        if "mujoco" in sys.modules and importlib.import_module("steepest.tasks.mujoco.model").python_callbacks():
+            raise SteepestError("MuJoCo's callbacks belong to this process, and another would run without them.")
+        dropped = ("env", "_twin", "overhead_steps") if self.make else ("_twin", "overhead_steps")
+        state = {"findings": self.findings} | vars(self)
+        return {name: value for name, value in state.items() if name not in dropped}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -69,11 +110,67 @@ class EnvironmentTask(Task):
         weakref.finalize(self, env.close)
         return env
 
+    def environments(self, count: int) -> tuple[list[Env], bool]:
+        """Environments to step, and whether they are new. A shared simulator's is, for its constructor sets it up."""
+        if self.make and (self.copyable or (self.repeatable and self._owned)):
+            return [make_repeatably(self.make, self.findings.handling.routed) for _ in range(count)], True
+        return [self.env], False
+
     def simulations(self, count: int, threads: int) -> Simulations:
-        envs = [make_repeatably(self.make) for _ in range(count)] if self.make else [self.env]
-        if len({id(env.unwrapped) for env in envs}) < count:
-            raise SteepestError("The task's function returned the same environment twice. Make a new one each time.")
-        return Environments(envs, self.observations, self.actions, owned=self.make is not None)
+        envs, are_new = self.environments(count)
+        return Environments(envs, self.observations, self.actions, are_new, self.findings.handling)
+
+    def fork(self) -> Task:
+        if self.repeatable or not (make := copying.copier(self.env)):
+            return self
+        fork = object.__new__(type(self))
+        vars(fork).update(vars(self), env=make(), make=make, overhead_steps=0)
+        weakref.finalize(fork, fork.env.close)
+        return fork
 
     def fingerprint(self) -> str:
-        return environment_fingerprint(self.env, self.horizon)
+        return environment_fingerprint(self.env, self.declared_limit or EPISODE_CAP)
+
+    def _examine(self) -> Findings:
+        routed = global_random.must_route() or global_random.has_company()
+        before = routed and global_random.state()
+        findings, has_raised = self._try_out(routed)
+        if routed and (has_raised or not findings.traits.repeatable):
+            # Routing misses a function that was imported by name, and Numba cannot compile a routed one.
+            if not global_random.must_route():
+                return self._try_out(routed=False)[0]
+            if not findings.traits.repeatable and global_random.state() != before:
+                raise SteepestError(
+                    f"{self.label} does not repeat from a seed in this thread, and the global random generators, which "
+                    "all threads share, moved while it ran. Run it in the main thread, or draw from self.np_random."
+                )
+        return findings
+
+    def _try_out(self, routed: bool) -> tuple[Findings, bool]:
+        declared, copies = self._declared_observations(), []
+        with contextlib.suppress(Exception):  # A simulator may refuse to be opened twice.
+            while self.make and len(copies) < 2:
+                copies.append(make_repeatably(self.make, routed))
+        if any(copy.unwrapped is self.env.unwrapped for copy in copies):
+            copies = []
+        if len(copies) < 2:
+            self.make = None
+        probe = Probe(copies or [self.env], declared, self.actions, routed)
+        repeatable = probe.is_repeatable()
+        traits = Traits(repeatable, bool(self.make) and repeatable and probe.is_independent())
+        longest, is_fixed, most = 0, False, _SEARCHED_CAPS * EPISODE_CAP
+        if not self.declared_limit:
+            longest, is_fixed = probe.own_limit(most)
+            guard = max(EPISODE_CAP, 4 * longest)
+            traits = traits._replace(guard=guard, longest=None if probe.is_endless else max(guard, most))
+        for copy in copies:
+            if traits.copyable or (self.make and repeatable and self._owned):
+                copy.close()
+            else:  # It could take with it a simulator that `env` is about to use.
+                weakref.finalize(self, copy.close)
+        self.overhead_steps += probe.steps
+        handling = probe.handling._replace(replays=repeatable, is_alone=not traits.copyable)
+        handling = handling if repeatable else handling._replace(generators=())
+        return Findings(
+            probe.space, traits, handling, longest if is_fixed else None, probe.seconds_per_step
+        ), probe.has_raised

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from steepest.core.trees import Array
+from steepest.tasks.mujoco.model import has_hidden_state, python_callbacks
 from steepest.tasks.mujoco.simulations import Sim
 from steepest.tasks.mujoco.task import MujocoTask
 
@@ -15,7 +16,7 @@ _SLOWEST, _FASTEST = np.array(-10.0), np.array(10.0)  # The planar walkers' obse
 
 def twin(env: Any, horizon: int) -> MujocoTask | None:
     define = _DEFINITIONS.get(type(env).__module__.rpartition(".")[2])
-    return define(env, horizon) if define else None
+    return define(env, horizon) if define and not (python_callbacks() or has_hidden_state(env.model)) else None
 
 
 def _locomotion(

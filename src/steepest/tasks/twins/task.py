@@ -6,12 +6,15 @@ from typing import Any
 
 from steepest.tasks.base import Task
 from steepest.tasks.gym.simulations import TRANSPARENT, layers
-from steepest.tasks.gym.task import EnvironmentTask
+from steepest.tasks.gym.task import EnvironmentTask, Findings
 
 
 class GymnasiumTask(EnvironmentTask):
     def fastest(self, allow_jax: bool = True) -> Task:
         return self._twin.fastest(allow_jax) if self._twin else self
+
+    def _examine(self) -> Findings:
+        return Findings(self._declared_observations().space) if self._twin else super()._examine()
 
     @functools.cached_property
     def _twin(self) -> Task | None:
@@ -20,7 +23,7 @@ class GymnasiumTask(EnvironmentTask):
         patched = any(map(_is_patched, layers(self.env)))
         if (
             patched
-            or not self.time_limited
+            or not self.declared_limit
             or core.render_mode == "human"
             or any(type(layer) not in TRANSPARENT for layer in outer)
         ):
@@ -34,7 +37,9 @@ class GymnasiumTask(EnvironmentTask):
             from steepest.tasks.twins import classic
 
             twin = classic.twin(core, self.horizon)
-        fits = twin and twin.observations.space.fits(self.observations.space) and twin.actions == self.actions
+        fits = (
+            twin and twin.observations.space.fits(self._declared_observations().space) and twin.actions == self.actions
+        )
         return twin if fits else None
 
 

@@ -1,0 +1,119 @@
+"""A few trial episodes, which show whether a seed decides one, whether copies are independent, and what ends one."""
+
+import collections
+import itertools
+import math
+import random
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from steepest.core.batch import OVERFLOW
+from steepest.core.trees import Array
+from steepest.policy.spaces import Actions, Observations
+from steepest.tasks.gym import global_random, own_random
+from steepest.tasks.gym.simulations import Environments, Handling, layers
+
+_LENGTHS = (12, 12, 2, 2, 2, 2)  # The short ones are there to catch a start that has only a few values.
+_FIRST_SEED = 2**31 - 1000  # Away from the small seeds that users pick by hand.
+_LEAST_STEPS, _MOST_EPISODES = 200, 12  # Short episodes are often equally long by chance.
+_ROUNDING = 1e-6  # Of how much each number varies.
+_SLOT = np.zeros(1, int)
+
+
+class Probe:
+    """Works on one copy of an environment, or two. An error only ends a trial: the real policy may never meet it."""
+
+    def __init__(self, envs: list[Any], observations: Observations, actions: Actions, routed: bool) -> None:
+        self._envs, self._observations, self._actions = envs, observations, actions
+        self.steps, self.seconds_per_step, self.has_raised, self.is_endless = 0, math.inf, False, False
+        self.space = observations.space  # With the precision that observations really come in.
+        self.handling = Handling(uses_random=False, routed=routed)
+        uses_random = self._draws_from_random() or any(global_random.may_use_random(type(x)) for x in layers(envs[0]))
+        self.handling = Handling(self._unseeded_generators(), uses_random, routed)
+        self._alone = [self._record(self._episode(envs[-1], *trial)) for trial in enumerate(_LENGTHS)]
+
+    def is_repeatable(self) -> bool:
+        """Whether the episodes are the same in another copy, after another history and in another order."""
+        again = [self._record(self._episode(self._envs[0], *trial)) for trial in reversed([*enumerate(_LENGTHS)])]
+        return self._match(again[::-1])
+
+    def is_independent(self) -> bool:
+        """Whether they are the same when two copies take turns."""
+        turns = itertools.zip_longest(*map(self._episode, self._envs, itertools.count(), _LENGTHS))
+        return self._match([self._record(rows) for rows in zip(*turns, strict=True)])
+
+    def own_limit(self, most: int) -> tuple[int, bool]:
+        """The longest episode that the environment timed out, or 0; and whether it always does so at that step."""
+        ends: list[tuple[int, bool]] = []
+        longest, is_fixed = 0, False
+        for trial in range(_MOST_EPISODES):
+            before = self.steps
+            (last,) = collections.deque(self._episode(self._envs[0], trial, most), 1)
+            if not last[-2:].any() or not np.isfinite(last).all():
+                self.is_endless = self.steps - before == most
+                return 0, False
+            ends.append((self.steps - before, bool(last[-1])))
+            lengths, truncated = [length for length, _ in ends], [length for length, is_cut in ends if is_cut]
+            timed = lengths if len(set(lengths)) == 1 else truncated
+            longest, is_fixed = max(timed, default=0), len(timed) > 1 and min(timed) == max(lengths)
+            may_yet_show = len(timed) == 1 and longest == max(lengths)
+            if sum(lengths) >= _LEAST_STEPS and not may_yet_show:
+                break
+        return longest, is_fixed
+
+    def _draws_from_random(self) -> bool:
+        """Through whatever module. This first episode also makes the generators that are made on first use."""
+        with global_random.Loan(self.handling.routed):
+            state = random.getstate()
+            self._record(self._episode(self._envs[0], 0, 4))
+            return self.handling.routed or random.getstate() != state
+
+    def _unseeded_generators(self) -> tuple[own_random.Path, ...]:
+        """Those that outlive a reset, and belong to one copy alone."""
+        env, *others = self._envs
+        before = own_random.find(env)
+        self._record(self._episode(env, 0, 0))
+        shared = {id(generator) for other in others for generator in own_random.find(other).values()}
+        lasting = {path: found for path, found in own_random.find(env).items() if found is before.get(path)}
+        return tuple(path for path, found in lasting.items() if id(found) not in shared)
+
+    def _moves(self, trial: int) -> Array:
+        """Random actions, within half of each bound."""
+        rng, actions = np.random.default_rng(trial), self._actions
+        offset, scale = actions.units()
+        boxes = (offset + scale * rng.uniform(-0.5, 0.5, (251, len(scale)))).clip(actions.low, actions.high)
+        choices = [rng.integers(each.stop - each.start, size=251) for each in actions.logits]
+        return np.column_stack([boxes, *choices]).astype(actions.dtype)[:, None]
+
+    def _episode(self, env: Any, trial: int, steps: int) -> Iterator[Array]:
+        """Rows of (observation..., reward, terminated, truncated), from the reset on."""
+        simulations = Environments([env], self._observations, self._actions, False, self.handling)
+        try:
+            yield np.append(simulations.reset(_SLOT, np.array([_FIRST_SEED + trial])), [0, 0, 0])
+            self.space = self.space.as_precise_as(simulations.sight)
+            for action in itertools.islice(itertools.cycle(self._moves(trial)), steps):
+                self.steps, began = self.steps + 1, time.perf_counter()
+                observation, *outcome, _ = simulations.step(action, None)
+                self.seconds_per_step = min(self.seconds_per_step, time.perf_counter() - began)
+                if steps <= max(_LENGTHS):
+                    self.space = self.space.as_precise_as(simulations.sight)
+                yield (row := np.concatenate([observation[0], *outcome]))
+                if row[-2] or row[-1] or not np.abs(row).max() < OVERFLOW:
+                    break
+        except (Exception, SystemExit):
+            self.has_raised = True
+            yield np.full(self._observations.size + 3, np.nan)
+        finally:
+            simulations.close()
+
+    @staticmethod
+    def _record(rows: Any) -> Array:
+        return np.nan_to_num([row for row in rows if row is not None]).clip(-OVERFLOW, OVERFLOW)
+
+    def _match(self, episodes: list[Array]) -> bool:
+        rounding = _ROUNDING * np.ptp(np.concatenate(self._alone), axis=0)[None]
+        pairs = zip(episodes, self._alone, strict=False)
+        return all(one.shape == other.shape and (np.abs(one - other) <= rounding).all() for one, other in pairs)
