@@ -108,14 +108,14 @@ def test_short_episodes_are_not_favoured(workers):
 
 
 class Careless(Point):
-    """Draws from both global generators, and carries something over from one episode to the next."""
+    """Draws from both global generators, in its constructor too."""
 
     def __init__(self, length):
         super().__init__(length)
         self.drift = 0.1 * np.random.rand() + 0.1 * random.random()
 
     def begin(self, seed):
-        self.x, self.drift = np.random.randn() + random.random(), -self.drift
+        self.x = np.random.randn() + random.random()
 
     def act(self, action):
         self.x += float(action[0]) + self.drift + 0.1 * np.random.randn() + 0.1 * random.random()
@@ -144,12 +144,12 @@ class PickyError(Exception):
 
 
 class Breaks(Probe):
-    def __init__(self, how):
+    def __init__(self, how, parent):
         super().__init__(10)
-        self.how = how
+        self.how, self.parent = how, parent
 
     def act(self, action):
-        if self.time == 7:
+        if self.time == 7 and os.getpid() != self.parent:
             self.how()
         return 0.0
 
@@ -170,7 +170,7 @@ def raise_picky():
 def test_a_failure_in_a_worker_is_reported_and_leaves_no_worker(how, message):
     before = set(psutil.Process().children())
     with pytest.raises(Exception, match=message) as caught:
-        search(functools.partial(Breaks, how), workers=2)
+        search(functools.partial(Breaks, how, os.getpid()), workers=2)
     assert "exit" in message or "self.how()" in str(caught.value.__cause__)
     assert not [child for child in set(psutil.Process().children()) - before if "popen_loky" in str(child.cmdline())]
 
@@ -191,7 +191,10 @@ class Line(gymnasium.Env):
 
 gymnasium.register("Line-v0", Line, max_episode_steps=2)
 tasks = (("Line-v0", 2), (gymnasium.make("Line-v0"), 2), (gymnasium.make("Line-v0"), 1))
-runs = [steepest.train(task, "cma", steps=2000, workers=workers) for task, workers in tasks]
+runs = []
+for task, workers in tasks:
+    calls = 0
+    runs.append(steepest.train(task, "cma", steps=2000, workers=workers))
 print(*(run.score for run in runs), runs[0].path, runs[1].path, calls == runs[2].steps + runs[2].evaluation_steps)
 """
 

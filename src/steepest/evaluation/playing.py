@@ -10,8 +10,8 @@ from steepest.core import seeds
 from steepest.core.batch import Episodes
 from steepest.core.runtime import cores_for, one_blas_thread
 from steepest.core.trees import Array
-from steepest.policy.actors.callables import CallableActor
 from steepest.policy.actors.base import Actor, Weights
+from steepest.policy.actors.callables import CallableActor
 from steepest.policy.policy import Policy
 from steepest.rollouts import Rollouts, open_rollouts
 from steepest.rollouts.host import HostRollouts

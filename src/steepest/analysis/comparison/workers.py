@@ -1,19 +1,18 @@
 """Three places to do a comparison's jobs: this process, a process for each core, or a Dask cluster."""
 
-import concurrent.futures
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import cloudpickle
-from loky.process_executor import TerminatedWorkerError
 
 from steepest.analysis.comparison.entries import Entry
 from steepest.analysis.comparison.jobs import Job
 from steepest.rollouts import cluster as dask
-from steepest.rollouts.processes import exit_codes, worker_pool
+from steepest.rollouts.worker import Pool, WorkerExited
 from steepest.tasks.base import Task
+from steepest.tasks.gym import global_random
 
 Function: TypeAlias = Callable[[Task, Entry, Job], Any]
 Group: TypeAlias = tuple[str, str]
@@ -40,8 +39,8 @@ def open_workers(
         return
     packed = {group: dask.pack(task, entry, task.identity()) for group, (task, entry) in groups.items()}
     if cluster is None:
-        with contextlib.closing(_Processes(packed, count, small_jobs)) as processes:
-            yield processes
+        with contextlib.closing(Pool(count, small_jobs)) as pool:
+            yield _Processes(packed, pool)
     else:
         with dask.connected(cluster) as client:
             yield _Cluster(packed, client)
@@ -62,37 +61,32 @@ class _ThisProcess:
 
 
 class _Processes:
-    """An executor for each worker, so that a crash is charged to the one job that caused it."""
+    """A worker has one job at a time, so that a crash is charged to the job that caused it."""
 
-    def __init__(self, packed: Mapping[Group, bytes], count: int, small_jobs: bool) -> None:
-        self._packed, self._start = packed, functools.partial(worker_pool, 1, small_jobs=small_jobs)
-        self._executors = [self._start() for _ in range(count)]
+    def __init__(self, packed: Mapping[Group, bytes], pool: Pool) -> None:
+        self._packed, self._pool = packed, pool
 
     def map(self, function: Function, jobs: Sequence[Job]) -> Iterator[tuple[Job, Any]]:
-        waiting, idle = list(jobs), list(range(len(self._executors)))
+        waiting, idle = list(jobs), list(range(len(self._pool)))
         met: list[set[Group]] = [set() for _ in idle]
-        running: dict[concurrent.futures.Future[bytes], tuple[int, Job]] = {}
+        running: dict[int, Job] = {}
         while waiting or running:
             while waiting and idle:
                 worker = idle.pop(0)
                 job = next_job(waiting, met[worker], set().union(*met[:worker], *met[worker + 1 :]))
                 waiting.remove(job)
                 met[worker].add(job.key[:2])
-                running[self._executors[worker].submit(_call, function, self._packed[job.key[:2]], job)] = worker, job
-            future = next(concurrent.futures.as_completed(running))
-            worker, job = running.pop(future)
-            idle.append(worker)
+                running[worker] = job
+                self._pool.send(worker, _call, function, self._packed[job.key[:2]], job)
+            done = self._pool.ready()
+            assert done is not None
+            idle.append(done)
             try:
-                result = cloudpickle.loads(future.result())
-            except TerminatedWorkerError as error:
-                result = Died(f"The run ended its worker process; exit code {exit_codes(error)}.")
-                self._executors[worker].shutdown(kill_workers=True)
-                self._executors[worker] = self._start()
-            yield job, result
-
-    def close(self) -> None:
-        for executor in self._executors:
-            executor.shutdown(kill_workers=True)
+                result = cloudpickle.loads(self._pool.receive(done))
+            except WorkerExited as error:
+                result = Died(f"The run ended its worker process; exit code {error.code}.")
+                self._pool.replace(done)
+            yield running.pop(done), result
 
 
 class _Cluster:
@@ -127,6 +121,6 @@ def _unpack(packed: bytes) -> tuple[Task, Entry]:
 
 
 def _call(function: Function, packed: bytes, job: Job) -> bytes:
-    with dask.ONE_AT_A_TIME:
+    with dask.ONE_AT_A_TIME, global_random.owning_process():
         result: bytes = cloudpickle.dumps(function(*_unpack(packed), job))
         return result

@@ -18,7 +18,8 @@ from steepest.tasks.gym import global_random, own_random, silence
 TRANSPARENT = (gymnasium.wrappers.TimeLimit, gymnasium.wrappers.OrderEnforcing, gymnasium.wrappers.PassiveEnvChecker)
 """Wrappers that change no step."""
 
-_RESET = """The environment's reset() must return (observation, info), and take a seed. In place of the old gym form, write:
+_RESET = """The environment's reset() must return (observation, info), and take a seed. \
+In place of the old gym form, write:
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

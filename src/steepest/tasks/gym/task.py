@@ -159,7 +159,7 @@ class EnvironmentTask(Task):
         repeatable = probe.is_repeatable()
         traits = Traits(repeatable, bool(self.make) and repeatable and probe.is_independent())
         longest, is_fixed, most = 0, False, _SEARCHED_CAPS * EPISODE_CAP
-        if not self.declared_limit:
+        if not (self.declared_limit or "horizon" in vars(self)):
             longest, is_fixed = probe.own_limit(most)
             guard = max(EPISODE_CAP, 4 * longest)
             traits = traits._replace(guard=guard, longest=None if probe.is_endless else max(guard, most))
