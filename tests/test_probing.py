@@ -184,7 +184,9 @@ class Timed(Point):
 @pytest.mark.parametrize("method", ["ars", LEARNER])
 def test_an_environment_s_own_limit_gives_the_run_that_naming_it_does(method, terminates):
     own, named = (
-        steepest.train(Timed, method, "linear", 1500, workers=1, env_args={"length": 10, "terminates": terminates} | more)
+        steepest.train(
+            Timed, method, "linear", 1500, workers=1, env_args={"length": 10, "terminates": terminates} | more
+        )
         for more in ({}, {"max_episode_steps": 10})
     )
     assert_same_run(own, named)
@@ -394,7 +396,7 @@ def test_a_mujoco_callback_is_honoured():
     def drag(model, data):
         data.qfrc_passive[:] -= 50 * data.qvel
 
-    policy = steepest.train("Hopper-v5", "ars", steps=400, workers=1, env_args={"max_episode_steps": 5}).policy
+    policy = steepest.train("Hopper-v5", "ars", steps=500, workers=1, env_args={"max_episode_steps": 5}).policy
     env = gymnasium.make("Hopper-v5", max_episode_steps=5)
     mujoco.set_mjcb_passive(drag)
     try:
