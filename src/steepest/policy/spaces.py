@@ -14,6 +14,10 @@ from steepest.core.trees import Array, Namespace
 MAX_SIZE = 1_000_000
 _DTYPES = {np.dtype(code).name for code in "?bhiqBHIQefdg"}
 _UNBOUNDED = 1e9  # Environments write "no limit" as 1e10 or the largest float as often as infinity.
+_LEAVE_OUT = """ To leave out a part of a Dict, write a function like this, and name it as the task (file.py:make):
+
+    def make():
+        return gymnasium.wrappers.FilterObservation(gymnasium.make(ID), KEYS)"""
 
 
 class Fields(dict[str, Any]):
@@ -50,7 +54,12 @@ class Space:
         if isinstance(space, spaces.Dict):
             if not all(isinstance(key, str) for key in space):
                 raise SteepestError(f"The {role} space is a Dict whose keys are not all strings.")
-            children = tuple(cls.describe(child, role) for child in space.values())
+            try:
+                children = tuple(cls.describe(child, role) for child in space.values())
+            except SteepestError as error:
+                usable = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+                keys = [key for key, child in space.items() if isinstance(child, usable)]
+                raise SteepestError(str(error).replace("KEYS", str(keys))) from None
             return cls("Dict", keys=tuple(space), children=children)
         if isinstance(space, spaces.Tuple):
             return cls("Tuple", children=tuple(cls.describe(child, role) for child in space))
@@ -67,7 +76,7 @@ class Space:
         else:
             raise SteepestError(
                 f"A {type(space).__name__} {role} space is not supported. Use Box, Discrete, "
-                "MultiDiscrete or MultiBinary, or Dict and Tuple spaces of them."
+                "MultiDiscrete or MultiBinary, or Dict and Tuple spaces of them." + _LEAVE_OUT * (role == "observation")
             )
         shape = tuple(map(int, space.shape))
         if math.prod(shape) > MAX_SIZE:

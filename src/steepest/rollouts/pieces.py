@@ -35,7 +35,7 @@ def join_episodes(pieces: Sequence[Episodes], order: Array | slice = slice(None)
     trajectories = join_batches(batches, order) if batches else None
     info, step_info = {}, {}
     for name in sorted({name for piece in pieces for name in piece.info or ()}):
-        blanks = [np.full((3, len(piece.lengths)), np.nan) for piece in pieces]
+        blanks = [Extremes(*np.full((3, len(piece.lengths)), np.nan)) for piece in pieces]
         info[name] = Extremes(*join([(p.info or {}).get(name, blank) for p, blank in zip(pieces, blanks, strict=True)]))
         if trajectories:
             step_info[name] = np.hstack([_steps_of(piece, name, len(trajectories.reward)) for piece in pieces])[

@@ -15,7 +15,7 @@ from steepest.core.trees import Array
 from steepest.policy.actors.base import Actor
 from steepest.policy.policy import Policy
 from steepest.policy.spaces import MAX_SIZE, Actions, Observations, Space
-from steepest.tasks.identity import identify
+from steepest.tasks.identity import identify, naming
 
 MAX_HORIZON = 10_000_000
 
@@ -41,13 +41,17 @@ class Traits(NamedTuple):
     longest: int | None = None  # How far an evaluation may follow one beyond that, in the hope that it ends.
 
 
+def exit_error(error: SystemExit) -> SteepestError:
+    """`sys.exit(0)` in the user's code would otherwise pass for a success."""
+    return SteepestError(f"The task's code called sys.exit, with exit code {error.code!r}.")
+
+
 @contextlib.contextmanager
 def exit_named() -> Iterator[None]:
-    """`sys.exit(0)` in the user's code would otherwise pass for a success."""
     try:
         yield
     except SystemExit as error:
-        raise SteepestError(f"The task's code called sys.exit, with exit code {error.code!r}.") from error
+        raise exit_error(error) from error
 
 
 class Simulations(abc.ABC):
@@ -159,10 +163,6 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def simulations(self, count: int, threads: int) -> Simulations: ...
 
-    @abc.abstractmethod
-    def fingerprint(self) -> str:
-        """A hash of what defines the task: its class, arguments, wrappers and the user's source."""
-
     def fastest(self, allow_jax: bool = True) -> "Task":
         """The quickest task that is provably this one."""
         return self
@@ -199,7 +199,7 @@ class Task(abc.ABC):
 
     def about(self) -> dict[str, Any]:
         return {
-            "task": self.identity(),
+            "task": naming(self),
             "dt": self.dt,
             "observation_names": list(self.observation_names),
             "action_names": list(self.action_names),

@@ -13,13 +13,16 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from steepest.tasks.base import exit_named
+from steepest.tasks.base import exit_error
 
 Made = TypeVar("Made")
+
+_OURS = Path(__file__).parents[2]
 
 # NumPy documents these two, but its type stubs do not export them.
 _get_stream: Callable[[], Any] = vars(np.random)["get_bit_generator"]
@@ -131,16 +134,18 @@ class Loan:
         if self._python or self._routed:
             random.seed(seed << 32 | time)
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         if self._routed:
             _thread.private = self._outer
             _route()
-            return
-        _set_stream(self._stream)
-        if self._reserve:
-            np.random.set_state(self._reserve)
-        if self._state:
-            random.setstate(self._state)
+        else:
+            _set_stream(self._stream)
+            if self._reserve:
+                np.random.set_state(self._reserve)
+            if self._state:
+                random.setstate(self._state)
+        if isinstance(error, SystemExit):  # Every call of an environment passes through here.
+            raise exit_error(error) from error
 
 
 def _route() -> None:
@@ -153,7 +158,7 @@ def _route() -> None:
 
 def make_repeatably(make: Callable[[], Made], routed: bool | None = None) -> Made:
     """Every copy of an environment must be the same one, even if its constructor draws random numbers."""
-    with Loan(has_company() if routed is None else routed) as loan, exit_named():
+    with Loan(has_company() if routed is None else routed) as loan:
         loan.lend(np.random.MT19937(0), 0, 0)
         return make()
 
@@ -179,5 +184,5 @@ def may_use_random(kind: type) -> bool:
 def _is_library(module: types.ModuleType | None) -> bool:
     if module is None:
         return False
-    is_installed = "-packages" in str(vars(module).get("__file__"))
-    return is_installed or module.__name__.partition(".")[0] in {"steepest", *sys.stdlib_module_names}
+    file, top = Path(str(vars(module).get("__file__"))), module.__name__.partition(".")[0]
+    return "-packages" in str(file) or file.is_relative_to(_OURS) or top in sys.stdlib_module_names

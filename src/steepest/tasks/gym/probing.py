@@ -103,7 +103,7 @@ class Probe:
                 yield (row := np.concatenate([observation[0], *outcome]))
                 if row[-2] or row[-1] or not np.abs(row).max() < OVERFLOW:
                     break
-        except (Exception, SystemExit):
+        except Exception:
             self.has_raised = True
             yield np.full(self._observations.size + 3, np.nan)
         finally:

@@ -15,9 +15,6 @@ from steepest.policy.spaces import Actions, Observations
 from steepest.tasks.base import Simulations, Step
 from steepest.tasks.gym import global_random, own_random, silence
 
-TRANSPARENT = (gymnasium.wrappers.TimeLimit, gymnasium.wrappers.OrderEnforcing, gymnasium.wrappers.PassiveEnvChecker)
-"""Wrappers that change no step."""
-
 _RESET = """The environment's reset() must return (observation, info), and take a seed. \
 In place of the old gym form, write:
 

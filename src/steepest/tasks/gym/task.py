@@ -16,7 +16,6 @@ from steepest.policy.spaces import Observations, Space
 from steepest.tasks.base import MAX_HORIZON, Simulations, Task, Traits
 from steepest.tasks.gym import copying, global_random
 from steepest.tasks.gym.global_random import make_repeatably
-from steepest.tasks.gym.identity import environment_fingerprint
 from steepest.tasks.gym.probing import Probe
 from steepest.tasks.gym.simulations import Environments, Handling, layers
 
@@ -128,9 +127,6 @@ class EnvironmentTask(Task):
         weakref.finalize(fork, fork.env.close)
         return fork
 
-    def fingerprint(self) -> str:
-        return environment_fingerprint(self.env, self.declared_limit or EPISODE_CAP)
-
     def _examine(self) -> Findings:
         routed = global_random.must_route() or global_random.has_company()
         before = routed and global_random.state()
@@ -147,7 +143,7 @@ class EnvironmentTask(Task):
         return findings
 
     def _try_out(self, routed: bool) -> tuple[Findings, bool]:
-        declared, copies = self._declared_observations(), []
+        declared, copies = self._declared_observations(), list[Env]()
         with contextlib.suppress(Exception):  # A simulator may refuse to be opened twice.
             while self.make and len(copies) < 2:
                 copies.append(make_repeatably(self.make, routed))

@@ -53,9 +53,6 @@ class ClassicArrays(Task):
     def simulations(self, count: int, threads: int) -> Simulations:
         return ClassicSimulations(self._definition, count, discrete=bool(self.actions.logits))
 
-    def fingerprint(self) -> str:
-        return self._plant.fingerprint()
-
 
 class ClassicSimulations(ArraySimulations):
     def __init__(self, definition: Definition, count: int, discrete: bool) -> None:

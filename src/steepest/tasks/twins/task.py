@@ -5,8 +5,9 @@ import inspect
 from typing import Any
 
 from steepest.tasks.base import Task
-from steepest.tasks.gym.simulations import TRANSPARENT, layers
+from steepest.tasks.gym.simulations import layers
 from steepest.tasks.gym.task import EnvironmentTask, Findings
+from steepest.tasks.identity import TRANSPARENT
 
 
 class GymnasiumTask(EnvironmentTask):
