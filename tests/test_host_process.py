@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -26,7 +25,8 @@ def idle(observation):
 
 def live_programs():
     gc.collect()
-    return len(jax.extend.backend.get_backend().live_executables())
+    with runtime.jax_scope():
+        return len(jax.config.jax_default_device.client.live_executables())
 
 
 def decay(rate):
@@ -47,7 +47,7 @@ def test_programs_do_not_pile_up(job, monkeypatch):
     hosts = jax.jit(lambda x: traces.append(x) or x + 1)
     hosts(0.0)
     counts = [(job(index), live_programs())[1] for index in range(6)]
-    assert max(counts[3:]) <= max(counts[:3])
+    assert 0 < max(counts[3:]) <= max(counts[:3])
     assert hosts(1.0) == 2 and len(traces) == 1
 
 
@@ -71,6 +71,15 @@ def test_a_table_serves_the_host_in_float32_and_steepest_in_float64(first, conve
     assert steepest.evaluate(idle, plant, 1).mean == pytest.approx(2e-12, rel=1e-3, abs=0)
     hosts = look_up(jnp.ones(2))
     assert hosts.dtype == np.float32 and hosts == 2
+
+
+def test_the_hosts_arrays_work_on_our_own_device_and_the_host_keeps_its_own():
+    gains = jax.device_put(jnp.array([0.5]), jax.devices()[0])
+    with runtime.jax_scope():
+        ours = runtime.jit()(lambda x: gains * x)(np.ones(1))
+    assert ours.device.client is not gains.device.client
+    assert (ours + gains).tolist() == [1.0]
+    assert jnp.ones(1).device == jax.devices()[0]
 
 
 def filtered(x, u):
@@ -130,13 +139,13 @@ def test_a_fault_in_float32_code_is_not_hidden_behind_a_complaint_about_float64(
 GUEST = """
 import warnings
 warnings.simplefilter("error", UserWarning)
-import jax, numpy as np
+import os, jax, numpy as np
 from steepest.core.runtime import jax_scope, jit
 
-before = dict(jax.config.values)
+before = dict(jax.config.values), os.environ.get("PJRT_NPROC")
 with jax_scope():
     assert jit()(lambda x: x + 1)(np.ones(2)).tolist() == [2, 2]
-assert jax.config.values == before
+assert (jax.config.values, os.environ.get("PJRT_NPROC")) == before
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 assert jax.jit(lambda x: x * 3)(1.0) == 3
 """

@@ -137,8 +137,8 @@ def test_the_hosts_choices_of_device_and_precision_stand():
     device = jax.devices()[0]
     with jax.default_device(device), jax.default_matmul_precision("bfloat16"), jax_scope():
         assert (jax.config.jax_default_device, jax.config.jax_default_matmul_precision) == (device, "bfloat16")
-    with jax_scope(large=True):
-        assert (jax.config.jax_default_device, jax.config.jax_default_matmul_precision) == (None, "highest")
+    with jax.default_device(device), jax_scope(large=True):
+        assert (jax.config.jax_default_device, jax.config.jax_default_matmul_precision) == (device, "highest")
 
 
 @pytest.mark.parametrize(

@@ -50,11 +50,7 @@ def one_blas_thread() -> contextlib.AbstractContextManager[Any]:
 
 
 def use_one_xla_thread() -> None:
-    """Takes effect if JAX has not yet computed anything, and the host has not chosen otherwise.
-
-    Our networks are small: more threads cost more than they save, take cores from the simulator, and make
-    the last bits of a result depend on the machine's size.
-    """
+    """For the user's JAX code too, in a process that is Steepest's own and in which JAX has computed nothing."""
     os.environ.setdefault("PJRT_NPROC", "1")
 
 
@@ -99,8 +95,9 @@ def jax_scope(large: bool = False) -> Iterator[None]:
         settings.enter_context(jax.enable_x64(True))
         if config.jax_persistent_cache_min_compile_time_secs == 1.0:  # JAX's default would store none of ours.
             settings.enter_context(jax._src.config.persistent_cache_min_compile_time_secs(0.0))
-        if not large and config.jax_default_device is None and "cpu" in (config.jax_platforms or "cpu"):
-            settings.enter_context(jax.default_device("cpu"))
+        on_cpu = not large or jax.default_backend() == "cpu"
+        if on_cpu and config.jax_default_device is None and "cpu" in (config.jax_platforms or "cpu"):
+            settings.enter_context(jax.default_device(_own_cpu()))
         elif config.jax_default_matmul_precision is None:
             # A GPU would round a product's factors to 10 bits, and train another policy than the one delivered.
             settings.enter_context(jax.default_matmul_precision("highest"))
@@ -187,7 +184,6 @@ def jit(static_argnums: int | tuple[int, ...] = (), **options: Any) -> Callable[
 
 @functools.cache
 def _jax() -> Any:
-    use_one_xla_thread()
     # JAX would take three quarters of the GPU's memory, which other runs and the host may need.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
@@ -195,6 +191,20 @@ def _jax() -> Any:
     _keep_constants_apart(jax)
     _keep_programs_apart(jax)
     return jax
+
+
+@functools.cache
+def _own_cpu() -> Any:
+    """A CPU device with one thread, apart from the host's, whose threads JAX fixes at its first computation.
+
+    Our networks are small: more threads cost more than they save, take cores from the simulator, and make the last
+    bits of a result depend on the machine's size. Two can also deadlock in batched linear algebra, such as MJX's.
+    """
+    with _lock, contextlib.ExitStack() as afterwards:
+        if "PJRT_NPROC" not in os.environ:
+            use_one_xla_thread()
+            afterwards.callback(os.environ.pop, "PJRT_NPROC")
+        return _jax()._src.xla_bridge.make_cpu_client().devices()[0]
 
 
 def _keep_constants_apart(jax: Any) -> None:
