@@ -76,7 +76,7 @@ def test_a_table_serves_the_host_in_float32_and_steepest_in_float64(first, conve
 def test_the_hosts_arrays_work_on_our_own_device_and_the_host_keeps_its_own():
     gains = jax.device_put(jnp.array([0.5]), jax.devices()[0])
     with runtime.jax_scope():
-        ours = runtime.jit()(lambda x: gains * x)(np.ones(1))
+        ours = runtime.jit()(lambda x: gains * x)(np.ones(1, np.float32))
     assert ours.device.client is not gains.device.client
     assert (ours + gains).tolist() == [1.0]
     assert jnp.ones(1).device == jax.devices()[0]

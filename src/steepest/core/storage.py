@@ -5,12 +5,13 @@ import hashlib
 import json
 import math
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
+import safetensors.numpy
 
 from steepest.core import trees
 from steepest.core.errors import SteepestError
@@ -20,34 +21,39 @@ VERSIONS = {"policy": 2, "checkpoint": 3, "run": 3, "comparison": 3, "study": 1}
 MAX_FILE_BYTES = 8 * 2**30
 MAX_JSON_BYTES = 2**28
 
-# The names that safetensors gives to dtypes, in the order in which it lays arrays out. The widest come first.
-_DTYPES = {
-    "uint64": "U64", "int64": "I64", "float64": "F64", "complex64": "C64", "float32": "F32", "uint32": "U32",
-    "int32": "I32", "float16": "F16", "uint16": "U16", "int16": "I16", "int8": "I8", "uint8": "U8", "bool": "BOOL",
-}  # fmt: skip
-
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        raise SteepestError(f"Cannot write {path}: {error.strerror or error}.") from error
+    except (OSError, safetensors.SafetensorError) as error:
+        raise SteepestError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def write_atomically(path: Path, *parts: bytes | memoryview | str) -> None:
-    """Replace `path` in one step, so that a crash or a full disk leaves the old file intact."""
-    partial = path.parent / f".{path.name}.partial"
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft to write, which then replaces `path` in one step: a crash or a full disk leaves the old file intact.
+
+    It lies in a folder of its own, so that all that a killed writer left there goes with the next attempt.
+    """
+    drafts = path.parent / f".{path.name}.partial"
+    draft = drafts / path.name
     with writing(path):
+        shutil.rmtree(drafts, ignore_errors=True)
+        drafts.unlink(missing_ok=True)  # In someone else's folder it could be a link to any file.
+        drafts.mkdir()
         try:
-            partial.unlink(missing_ok=True)  # In someone else's folder it could be a link to any file.
-            with partial.open("xb") as file:
-                file.writelines(part.encode() if isinstance(part, str) else part for part in parts)
-                file.flush()
+            yield draft
+            with draft.open("r+b") as file:
                 os.fsync(file.fileno())
-            partial.replace(path)
+            draft.replace(path)
         finally:
-            partial.unlink(missing_ok=True)
+            shutil.rmtree(drafts, ignore_errors=True)
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def finite_or_null(tree: trees.Tree) -> trees.Tree:
@@ -80,11 +86,15 @@ def read_json(path: Path, kind: str) -> dict[str, Any]:
 def write_arrays(path: Path, kind: str, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     for name, array in tensors.items():
-        if array.dtype.name not in _DTYPES:
+        if array.dtype.char not in "?bhilqBHILQefdF":
             raise SteepestError(f"Cannot write {path}: {name} has the type {array.dtype}, which it cannot hold.")
     stamped = json.loads(json.dumps(stamp(kind) | dict(header)))  # As it will be when read.
     stamped["checksum"] = _checksum(stamped, tensors)
-    write_atomically(path, *_safetensors_parts(tensors, {"steepest": json.dumps(stamped)}))
+    with replacing(path) as draft:
+        draft.touch()
+        usual = draft.stat().st_mode  # The library makes a file that only its owner can read.
+        safetensors.numpy.save_file(tensors, draft, {"steepest": json.dumps(stamped)})
+        draft.chmod(usual)
 
 
 def read_arrays(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -124,24 +134,6 @@ def _reading(path: Path, kind: str, most: int) -> Iterator[None]:
         raise SteepestError(f"Cannot read {path}: {error.strerror or error}.") from error
     except (ValueError, TypeError, RecursionError, safetensors.SafetensorError) as error:
         raise SteepestError(f"{path} is damaged, or is not a Steepest {kind} file ({error}).") from error
-
-
-def _safetensors_parts(arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> list[bytes | memoryview]:
-    """The bytes of `safetensors.numpy.save`, as views of the arrays.
-
-    That function copies every array twice. `save_file` does not, but it makes a private temporary file of its
-    own, which a kill would leave behind.
-    """
-    index: dict[str, Any] = {"__metadata__": metadata}
-    views, end = [], 0
-    for name in sorted(arrays, key=lambda name: (list(_DTYPES).index(arrays[name].dtype.name), name)):
-        array = arrays[name]
-        start, end = end, end + array.nbytes
-        index[name] = {"dtype": _DTYPES[array.dtype.name], "shape": array.shape, "data_offsets": [start, end]}
-        views.append(array.astype(array.dtype.newbyteorder("<"), copy=False).reshape(-1).data)
-    header = json.dumps(index, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
-    return [len(header).to_bytes(8, "little"), header, *views]
 
 
 def _checksum(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> str:
