@@ -10,7 +10,7 @@ from scipy import stats
 from steepest.analysis.comparison import report, scoring, statistics
 from steepest.analysis.comparison.jobs import Key, Outcome, Scores
 from steepest.analysis.comparison.report import Comparison
-from steepest.analysis.comparison.terms import Arena, Terms
+from steepest.analysis.comparison.terms import TaskTerms, Terms
 
 SHAPES = {
     "normal": lambda rng, shape: rng.normal(size=shape),
@@ -36,9 +36,9 @@ def comparison(tasks, target=None, untrained=0.0):
         for entry, runs in entries.items()
         for seed, run in enumerate(runs)
     }
-    arenas = {task: Arena({"args": {}}, 10_000, 2, 250, untrained) for task in tasks}
+    task_terms = {task: TaskTerms({"args": {}}, 10_000, 2, 250, untrained) for task in tasks}
     entries = {key.entry: {"method": key.entry, "settings": {}} for key in outcomes}
-    terms = Terms(arenas, entries, max(key.seed for key in outcomes) + 1, target)
+    terms = Terms(task_terms, entries, max(key.seed for key in outcomes) + 1, target)
     return Comparison(terms, outcomes, {task: {} for task in tasks}, 0.05, None)
 
 

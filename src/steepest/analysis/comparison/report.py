@@ -108,10 +108,10 @@ def _standings(comparison: Results, task: str, brief: bool) -> Table:
         rows.append(cells)
     for label, value in comparison.references[task].items():
         rows.append({"entry": label, "policy": "reference", _RETURN: value})
-    arena, chosen = terms.tasks[task], "" if terms.target is not None else f" (a score of {DEFAULT_TARGET_SCORE})"
+    own, chosen = terms.tasks[task], "" if terms.target is not None else f" (a score of {DEFAULT_TARGET_SCORE})"
     caption = (
-        f"{task}: {terms.seeds} seed{'s' * (terms.seeds > 1)} of {arena.steps:,} steps, "
-        f"scored on {arena.episodes:,} episodes. "
+        f"{task}: {terms.seeds} seed{'s' * (terms.seeds > 1)} of {own.steps:,} steps, "
+        f"scored on {own.episodes:,} episodes. "
         f"Target {show(board.target)}{chosen}, margin {show(comparison.margin * board.unit)}."
     )
     return Table.of_rows(rows, caption)

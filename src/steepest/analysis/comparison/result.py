@@ -68,9 +68,9 @@ class Results:
     def boards(self) -> dict[str, Board]:
         return {
             task: scoring.score_task(
-                [self._seeds(task, entry) for entry in self.terms.entries], arena.untrained, self.terms.target
+                [self._seeds(task, entry) for entry in self.terms.entries], own.untrained, self.terms.target
             )
-            for task, arena in self.terms.tasks.items()
+            for task, own in self.terms.tasks.items()
         }
 
     @functools.cached_property
@@ -142,8 +142,8 @@ class Results:
     def summary(self) -> dict[str, Any]:
         """Everything, as strict JSON values: a number that is not finite is None."""
         tasks = {
-            task: dataclasses.asdict(arena) | {"target": self.boards[task].target, "unit": self.boards[task].unit}
-            for task, arena in self.terms.tasks.items()
+            task: dataclasses.asdict(own) | {"target": self.boards[task].target, "unit": self.boards[task].unit}
+            for task, own in self.terms.tasks.items()
         }
         summary = {
             "verdict": self.verdict,
