@@ -150,6 +150,22 @@ def test_of_a_scripts_options_only_those_that_the_task_reads_count():
     assert not refusal(identity, task(boost=2, resume=True)) and "boost" in refusal(identity, task(boost=3))
 
 
+def test_a_function_counts_though_some_state_has_its_name_or_none_stood_there():
+    def task(prizes):
+        def reward(position):
+            return prizes[0] * (position > 30)
+
+        class Paid(Walk):
+            def step(self, action):
+                self.reward = reward(self.position)
+                return super().step(action)
+
+        return limited(Paid())
+
+    assert "prizes.0 (was 1, is 2)" in refusal(stored(task([1])), task([2]))
+    assert differences(Survey({"ends": None}).facts, Survey({"ends": lambda sim: False}).facts) == ["ends"]
+
+
 def test_a_data_file_is_compared_up_to_rounding(tmp_path):
     file = tmp_path / "prices.txt"
 

@@ -26,7 +26,7 @@ _PORT = """{name} is not a gymnasium.Env, so it may follow the old gym's rules. 
             ...
             return observation, reward, done, False, {{}}
 
-To leave a gym.Env as it is, pip install shimmy and pass this as the task (GymV26 from gym 0.26 on):
+Or pip install shimmy and pass this as the task. It needs a seed() method; with a reset(seed=...), write GymV26.
 
     lambda: shimmy.GymV21CompatibilityV0(env={name}())"""
 
@@ -79,8 +79,10 @@ def for_name(name: str, known: list[str]) -> SteepestError:
     nearest = unknown("task", name, known)
     if (stem := re.split("[-_/]", name)[0]) in {re.split("[-_/]", other)[0] for other in known} or not stem:
         return nearest
-    ids = [f"{package}:{name}" for package in _packages_that_register(name)] or [f"PACKAGE:{name}"]
-    return SteepestError(f"{nearest} If a package registers it, name that too: {' or '.join(ids)}")
+    ids = [f"{package}:{name}" for package in _packages_that_register(name)]
+    if not ids and "Did you mean" in str(nearest):
+        return nearest
+    return SteepestError(f"{nearest} If a package registers it, name that too: {' or '.join(ids) or f'PACKAGE:{name}'}")
 
 
 def _packages_that_register(name: str) -> list[str]:

@@ -32,8 +32,9 @@ Facts: TypeAlias = dict[str, Any]
 _ROUNDING = 1e-9
 _MAX_DEPTH, _MAX_ITEMS, _MAX_ELEMENTS = 24, 100, 4_000_000
 _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen")
+_TARGET = r"[^\W\d][\w.\[\]]*"
 _ASSIGNMENT = re.compile(
-    r"(?:^|(?<=[:;=])) *((?:[\w.\[\]]+, *)*[\w.\[\]]+)(?:: [^=\n]+)? *[-+*/%|&]?=(?!=)(?=(.*))", re.M
+    rf"(?m)(?:^|[:;]|(?<==) ) *((?:{_TARGET}, *)*{_TARGET})(?:: [^=\n]+)? *[-+*/%|&]?=(?!=)(?=(.*))"
 )
 _MUTATORS = "add|append|clear|extend|fill|insert|pop|remove|setdefault|update"
 _UPDATE = re.compile(rf"\b(?:global|nonlocal) ([\w, ]+)|\b(?!j?np\.)(\w+)[\[\]]*\.(?:{_MUTATORS})(?:left)?\(")
@@ -86,13 +87,17 @@ class Survey:
         self._seen: dict[int, Any] = {}
         self._named: set[str] = set()
         self._state: set[str] = set()
+        self._functions: set[tuple[str, ...]] = set()
         self._waiting: dict[tuple[str, ...], Any] = {}  # A module's members count only once some code names them.
         for name, part in parts.items():
             self._visit((name,), part)
         while named := [path for path in self._waiting if path[-1] in self._named]:
             for path in named:
                 self._visit(path, self._waiting.pop(path))
-        self.facts = {".".join(path): fact for path, fact in self._found.items() if self._state.isdisjoint(path[1:])}
+        self.facts = {".".join(path): fact for path, fact in self._found.items() if not self._is_state(path)}
+
+    def _is_state(self, path: tuple[str, ...]) -> bool:
+        return any(path[i] in self._state and path[: i + 1] not in self._functions for i in range(1, len(path)))
 
     def _visit(self, path: tuple[str, ...], value: Any) -> None:
         with contextlib.suppress(Exception):  # Any object at all may be met here, and may refuse to be read.
@@ -102,24 +107,28 @@ class Survey:
                 self._seen[id(value)] = value
                 if isinstance(value, types.SimpleNamespace | argparse.Namespace) or _is_users_module(value):
                     self._waiting |= {(*path, name): part for name, part in vars(value).items() if name[:2] != "__"}
-                for name, part in sorted(self._parts(value).items()):
-                    self._visit((*path, *name.split(".")), part)
+                own = {} if inspect.ismodule(value) else {"": "an object"}
+                self._functions.update([path] * inspect.isfunction(value))
+                for name, part in sorted((own | self._parts(value)).items()):
+                    self._visit((*path, *filter(None, name.split("."))), part)
 
     def _parts(self, value: Any) -> dict[str, Any]:
+        """By name. The one named "" stands for `value` itself."""
         if isinstance(value, Mapping | tuple | list):
             items = value.items() if isinstance(value, Mapping) else enumerate(value)
             parts = {str(key): part for key, part in items if " at 0x" not in str(key)}
             if len(parts) > _MAX_ITEMS:
-                return {"numbers": [leaf for leaf in trees.flatten(parts).values() if isinstance(leaf, int | float)]}
-            return parts | {"keys": ascii(sorted(parts))}
+                return {"": [leaf for leaf in trees.flatten(parts).values() if isinstance(leaf, int | float)]}
+            return parts | {"": ascii(sorted(parts))}
         if isinstance(value, functools.partial):
-            return {"function": value.func, "arguments": value.args} | value.keywords
+            return {"(function)": value.func, "(arguments)": value.args} | value.keywords
         if inspect.ismethod(value):
-            return {"method": value.__func__, "self": value.__self__}
+            return {"(method)": value.__func__, "(self)": value.__self__}
         if inspect.isfunction(value) and _is_users(value.__code__.co_filename):
             return self._function(value)
         if inspect.isclass(value):
-            return {"name": value.__name__} | self._class(value)
+            self.foreign |= not _is_known(value)
+            return (members := _members(value)) | {"": ascii([value.__name__, *sorted(members)])}
         if type(value).__name__ == "MjModel":
             from steepest.tasks.mujoco.model import physical_constants
 
@@ -129,7 +138,7 @@ class Survey:
             return self._instance(value)
         if callable(value):  # A library's function, or its wrapping of the user's.
             self.foreign |= inspect.isfunction(value) and not _is_known(value)
-            return {name: getattr(value, f"__{name}__", None) for name in ("name", "wrapped")}
+            return {"": getattr(value, "__name__", None), "(wrapped)": getattr(value, "__wrapped__", None)}
         return {}
 
     def _function(self, function: Any) -> dict[str, Any]:
@@ -144,17 +153,13 @@ class Survey:
             parts |= {name: cell.cell_contents} if cell != types.CellType() else {}
         if not text:  # Nothing tells its counters and logs from its constants, but the way that they are spelt.
             parts = {name: part for name, part in parts.items() if name.isupper() or type(part) not in (list, dict)}
-        parts |= {"defaults": function.__defaults__, "keyword defaults": function.__kwdefaults__}
+        if function.__defaults__ or function.__kwdefaults__:
+            parts["(defaults)"] = function.__defaults__, function.__kwdefaults__
         if text and function.__name__ != "<lambda>":  # A lambda's text is all of the line that it stands in.
-            return parts | {"source": text.encode()}
+            return parts | {"": text.encode()}
         constants = [part for code in codes for part in code.co_consts if not re.search("0x|frozenset|@", ascii(part))]
         compiled = ascii([constants, [(code.co_code, code.co_names) for code in codes]])
-        return parts | {f"code for {sys.implementation.cache_tag}": compiled.encode()}
-
-    def _class(self, kind: type) -> dict[str, Any]:
-        self.foreign |= not _is_known(kind)
-        members = _members(kind)
-        return members | {"members": ascii(sorted(members))} if members else {}
+        return parts | {f"({sys.implementation.cache_tag})": compiled.encode()}
 
     def _instance(self, value: Any) -> dict[str, Any]:
         """Its arguments, and what the user's constructor sets other than from a clock, a counter or the like."""
@@ -164,12 +169,7 @@ class Survey:
         counters = set().union(*map(_updated, methods.values()))
         names = {name.rpartition(".")[2] for name in members} & own.keys()
         for constructor in (method for name, method in methods.items() if name.endswith("init__")):
-            sources = {
-                "load",
-                "open",
-                "read_text",
-                *constructor.__code__.co_varnames[1 : constructor.__code__.co_argcount],
-            }
+            sources = {"load", "open", "read_text", *list(inspect.signature(constructor).parameters)[1:]}
             for targets, expression in _ASSIGNMENT.findall(_source(constructor)):
                 words = set(re.findall(r"\w+", expression))
                 steady = words.isdisjoint(counters) and ("(" not in expression or not words.isdisjoint(sources))
@@ -211,9 +211,8 @@ def _is_users(file: str) -> bool:
 
 
 def _is_users_module(value: Any) -> bool:
-    return inspect.ismodule(value) and _is_users(
-        next(iter(vars(value).get("__path__", ())), vars(value).get("__file__") or "<frozen")
-    )
+    names = vars(value) if inspect.ismodule(value) else {}
+    return _is_users(next(iter(names.get("__path__", ())), names.get("__file__") or "<frozen"))
 
 
 def _is_known(code: Any) -> bool:
