@@ -199,11 +199,15 @@ def test_one_late_row_of_a_table_is_noticed(tmp_path):
 
 def test_a_task_that_does_not_repeat_is_refused_only_for_a_change():
     class Noisy(Walk):
+        def __init__(self, gain=2.0):
+            super().__init__(gain=gain)
+            self.gusts = np.random.default_rng().normal(size=9, scale=gain)
+
         def step(self, action):
             return super().step(action)[0], np.random.default_rng().normal(), False, False, {}
 
     identity = stored(limited(Noisy()))
-    assert not refusal(identity, limited(Noisy())) and "doubled" in refusal(identity, limited(Noisy(gain=1.0)))
+    assert not refusal(identity, used(limited(Noisy()))) and "doubled" in refusal(identity, limited(Noisy(gain=1.0)))
 
 
 @pytest.mark.parametrize("option", ["density", "viscosity", "cone", "disableflags"])

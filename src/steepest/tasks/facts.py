@@ -32,6 +32,7 @@ Facts: TypeAlias = dict[str, Any]
 _ROUNDING = 1e-9
 _MAX_DEPTH, _MAX_ITEMS, _MAX_ELEMENTS = 24, 100, 4_000_000
 _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen")
+_CHANCE = {"random", "default_rng", "rng", "_rng", "np_random", "time"}
 _TARGET = r"[^\W\d][\w.\[\]]*"
 _ASSIGNMENT = re.compile(
     rf"(?m)(?:^|[:;]|(?<==) ) *((?:{_TARGET}, *)*{_TARGET})(?:: [^=\n]+)? *[-+*/%|&]?=(?!=)(?=(.*))"
@@ -79,10 +80,13 @@ def arguments(instance: Any) -> dict[str, Any]:
 
 
 class Survey:
-    """The facts about some named parts. `foreign` says whether code that Steepest does not know is among them."""
+    """The facts about some named parts. `foreign` says whether code that Steepest does not know is among them.
 
-    def __init__(self, parts: Mapping[str, Any]) -> None:
-        self.foreign = False
+    `on_trial` adds the arrays and objects that constructors compute, of which only a trial can say that they last.
+    """
+
+    def __init__(self, parts: Mapping[str, Any], on_trial: bool = False) -> None:
+        self.foreign, self._on_trial = False, on_trial
         self._found: dict[tuple[str, ...], Any] = {}
         self._seen: dict[int, Any] = {}
         self._named: set[str] = set()
@@ -166,15 +170,15 @@ class Survey:
         kind, members = type(value), _members(type(value))
         given, own = arguments(value), getattr(value, "__dict__", {})
         methods = {name: member for name, member in members.items() if inspect.isfunction(member)}
-        counters = set().union(*map(_updated, methods.values()))
+        changing = _CHANCE.union(*map(_updated, methods.values()))
         names = {name.rpartition(".")[2] for name in members} & own.keys()
         for constructor in (method for name, method in methods.items() if name.endswith("init__")):
             sources = {"load", "open", "read_text", *list(inspect.signature(constructor).parameters)[1:]}
             for targets, expression in _ASSIGNMENT.findall(_source(constructor)):
                 words = set(re.findall(r"\w+", expression))
-                steady = words.isdisjoint(counters) and ("(" not in expression or not words.isdisjoint(sources))
+                steady = words.isdisjoint(changing) and ("(" not in expression or not words.isdisjoint(sources))
                 set_here = set(re.findall(r"self\.(\w+)", targets)) & own.keys()
-                names |= {name for name in set_here if steady or not np.isscalar(own[name])}
+                names |= {name for name in set_here if steady or (self._on_trial and not np.isscalar(own[name]))}
         if any(base.__module__.startswith("gymnasium.envs.classic_control.") for base in kind.__mro__):
             names |= {name for name in own if type(own[name]) is float}
         names |= {name for name in own if type(own[name]).__name__ == "MjModel"}

@@ -9,6 +9,7 @@ from gymnasium import wrappers
 
 from steepest.core import trees
 from steepest.policy.policy import Policy
+from steepest.policy.spaces import Space
 from steepest.tasks import witness
 from steepest.tasks.facts import Facts, Survey, arguments, differences, digest
 
@@ -29,7 +30,7 @@ def identify(task: Any) -> dict[str, Any]:
     with contextlib.suppress(Exception):  # The run itself will meet the fault, and report it.
         if survey.foreign and getattr(task, "traceable", False):
             facts |= witness.traced(task)
-        elif survey.foreign and getattr(task, "repeatable", True):
+        elif survey.foreign and task.repeatable:
             facts = _witnessed(task)
     files = {f"the file {name}": content for name, (_, content) in getattr(task.origin, "files", {}).items()}
     return naming(task) | {"facts": files | facts}
@@ -53,9 +54,9 @@ def fingerprint(*parts: Any) -> str:
 def _witnessed(task: Any) -> Facts:
     """The facts that hold in both of two passes. Any other is of a state, a clock or an unseeded generator."""
     with contextlib.closing(task.simulations(1, threads=1)) as simulations:
-        first, before = witness.played(task, simulations), Survey(_parts(task, getattr(task, "env", None))).facts
-        copy = getattr(simulations, "_envs", [None])[0] if hasattr(task, "env") else None
-        second, after = witness.played(task, simulations), Survey(_parts(task, copy)).facts
+        given, stepped = (task.env, simulations._envs[0]) if hasattr(task, "env") else (None, None)
+        first, before = witness.played(task, simulations), Survey(_parts(task, given), on_trial=True).facts
+        second, after = witness.played(task, simulations), Survey(_parts(task, stepped), on_trial=True).facts
     steady = {name: fact for name, fact in before.items() if after.get(name) == fact}
     return steady | first if not differences(first, second) else steady
 
@@ -63,16 +64,13 @@ def _witnessed(task: Any) -> Facts:
 def _parts(task: Any, env: Any) -> dict[str, Any]:
     parts = {
         "its termination": task.termination,
-        "its observation space": str(task.observations.space),
+        "its observation space": str(Space.describe(task.observation_space, "observation")),
         "its action space": str(task.actions.space),
         "its action bounds": np.append(task.actions.low, task.actions.high),
     }
     if env is None:
-        return (
-            parts
-            | arguments(task)
-            | {"horizon": task.horizon, "class": type(task), "its class or wrappers": type(task).__name__}
-        )
+        parts |= {"its time limit": task.horizon, "its class or wrappers": type(task).__name__, "class": type(task)}
+        return parts | {name: part for name, part in arguments(task).items() if name not in ("horizon", "termination")}
     layers = [env]
     while isinstance(layers[-1], gymnasium.Wrapper):
         layers.append(layers[-1].env)

@@ -20,6 +20,7 @@ def played(task: Any, simulations: Any) -> Facts:
         seen, rewards = [simulations.reset(np.zeros(1, int), np.full(1, seed, np.uint64))], []
         for action in actions:
             step = simulations.step(action[None], None)
+            task.overhead_steps += 1
             seen.append(step.observation)
             rewards.append(step.reward)
             if np.any(step.terminated) or np.any(step.truncated) or not np.isfinite(step.observation).all():
