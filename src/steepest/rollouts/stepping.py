@@ -35,6 +35,7 @@ class Stepper:
 
     def reset(self, slots: Array, seeds: Array) -> tuple[Array, Array]:
         """The first inputs and memory of new episodes."""
+        self._task.episodes_begun += len(slots)
         memory = self._actor.blank(np, len(slots))
         return self.admit(self._actor.inputs(np, self._simulations.reset(slots, seeds), memory)), memory
 

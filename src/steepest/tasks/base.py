@@ -127,6 +127,7 @@ class Task(abc.ABC):
     cheap = False  # True when a step costs far less than learning from it.
     max_slots = 128  # The most simulations worth stepping side by side.
     overhead_steps = 0  # Spent on examining it, and not yet counted by any rollouts.
+    episodes_begun = 0  # In this process, by the host's rollouts.
 
     @property
     def traits(self) -> Traits:
@@ -166,6 +167,9 @@ class Task(abc.ABC):
     def fastest(self, allow_jax: bool = True) -> "Task":
         """The quickest task that is provably this one."""
         return self
+
+    def skip(self, episodes: int) -> None:  # noqa: B027 (a seed decides most tasks' episodes)
+        """Go on from where `episodes_begun` once stood, so that a resumed run meets none of its episodes again."""
 
     def fork(self) -> "Task":
         """A task whose next episodes are this one's next, for a rival to meet."""

@@ -16,10 +16,10 @@ from steepest.policy.spaces import Actions, Observations
 from steepest.tasks.gym import global_random, own_random
 from steepest.tasks.gym.simulations import Environments, Handling, layers
 
-_LENGTHS = (12, 12, 2, 2, 2, 2)  # The short ones are there to catch a start that has only a few values.
+_LENGTHS = (12, 6, 2, 2, 2, 2)  # The short ones are there to catch a start that has only a few values.
 _FIRST_SEED = 2**31 - 1000  # Away from the small seeds that users pick by hand.
 _LEAST_STEPS, _MOST_EPISODES = 200, 12  # Short episodes are often equally long by chance.
-_ROUNDING = 1e-6  # Of how much each number varies.
+_ROUNDING, _DRIFT = 1e-6, 0.1  # Of how much each number varies.
 _SLOT = np.zeros(1, int)
 
 
@@ -33,17 +33,23 @@ class Probe:
         self.handling = Handling(uses_random=False, routed=routed)
         uses_random = self._draws_from_random() or any(global_random.may_use_random(type(x)) for x in layers(envs[0]))
         self.handling = Handling(self._unseeded_generators(), uses_random, routed)
-        self._alone = [self._record(self._episode(envs[-1], *trial)) for trial in enumerate(_LENGTHS)]
+        self._first = self._alone(envs[0])
 
-    def is_repeatable(self) -> bool:
-        """Whether the episodes are the same in another copy, after another history and in another order."""
-        again = [self._record(self._episode(self._envs[0], *trial)) for trial in reversed([*enumerate(_LENGTHS)])]
-        return self._match(again[::-1])
+    def is_repeatable(self, copy: int = 0) -> bool:
+        """Whether the episodes are the same after another history.
+
+        A contact solver, such as Box2D's, keeps its order from earlier episodes. That moves a few of them slightly.
+        """
+        gaps = self._gaps(self._alone(self._envs[copy], -1))
+        return bool(gaps.max() <= _DRIFT and np.median(gaps) <= _ROUNDING)
 
     def is_independent(self) -> bool:
-        """Whether they are the same when two copies take turns."""
-        turns = itertools.zip_longest(*map(self._episode, self._envs, itertools.count(), _LENGTHS))
-        return self._match([self._record(rows) for rows in zip(*turns, strict=True)])
+        """Whether they are the same in the second copy, with the same history, while the first takes turns with it."""
+        episodes = []
+        for trial, steps in enumerate(_LENGTHS):
+            ours, theirs = self._episode(self._envs[1], trial, steps), self._episode(self._envs[0], trial + 1, steps)
+            episodes.append(self._record(row for row, _ in itertools.zip_longest(ours, theirs)))
+        return bool(self._gaps(episodes).max() <= _ROUNDING)
 
     def own_limit(self, most: int) -> tuple[int, bool]:
         """The longest episode that the environment timed out, or 0; and whether it always does so at that step."""
@@ -68,14 +74,16 @@ class Probe:
         """Through whatever module. This first episode also makes the generators that are made on first use."""
         with global_random.Loan(self.handling.routed):
             state = random.getstate()
-            self._record(self._episode(self._envs[0], 0, 4))
+            for env in self._envs:
+                self._record(self._episode(env, 0, 3))
             return self.handling.routed or random.getstate() != state
 
     def _unseeded_generators(self) -> tuple[own_random.Path, ...]:
         """Those that outlive a reset, and belong to one copy alone."""
         env, *others = self._envs
         before = own_random.find(env)
-        self._record(self._episode(env, 0, 0))
+        for each in self._envs:
+            self._record(self._episode(each, 0, 0))
         shared = {id(generator) for other in others for generator in own_random.find(other).values()}
         lasting = {path: found for path, found in own_random.find(env).items() if found is before.get(path)}
         return tuple(path for path, found in lasting.items() if id(found) not in shared)
@@ -113,7 +121,11 @@ class Probe:
     def _record(rows: Any) -> Array:
         return np.nan_to_num([row for row in rows if row is not None]).clip(-OVERFLOW, OVERFLOW)
 
-    def _match(self, episodes: list[Array]) -> bool:
-        rounding = _ROUNDING * np.ptp(np.concatenate(self._alone), axis=0)[None]
-        pairs = zip(episodes, self._alone, strict=False)
-        return all(one.shape == other.shape and (np.abs(one - other) <= rounding).all() for one, other in pairs)
+    def _alone(self, env: Any, order: int = 1) -> list[Array]:
+        return [self._record(self._episode(env, *trial)) for trial in [*enumerate(_LENGTHS)][::order]][::order]
+
+    def _gaps(self, episodes: list[Array]) -> Array:
+        """How far each is from the first time that it was played."""
+        spread = np.ptp(np.concatenate(self._first), axis=0, keepdims=True) + 1 / OVERFLOW
+        pairs = zip(episodes, self._first, strict=True)
+        return np.array([(abs(new - old) / spread).max() if new.shape == old.shape else np.inf for new, old in pairs])

@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import sys
 import threading
 import time
 import weakref
@@ -46,6 +47,23 @@ class Watch:
 def _postpone_traceback() -> None:
     """C code that holds the GIL stops our thread too. Python's own timer then shows the line that called it."""
     faulthandler.dump_traceback_later(SECONDS + 1, file=2)
+
+
+def _before_fork() -> None:
+    """A child has neither thread, and would wait for the timer's for ever."""
+    _lock.acquire()
+    if _watched:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _forget() -> None:
+    _watched.clear()
+    _watching.clear()
+    _lock.release()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_forget)
 
 
 def _watch() -> None:

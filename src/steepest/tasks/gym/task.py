@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium
+import numpy as np
 from gymnasium import wrappers
 
 from steepest.core.errors import SteepestError, whole_number
@@ -119,6 +120,13 @@ class EnvironmentTask(Task):
         envs, are_new = self.environments(count)
         return Environments(envs, self.observations, self.actions, are_new, self.findings.handling)
 
+    def skip(self, episodes: int) -> None:
+        if not self.repeatable:
+            with contextlib.closing(self.simulations(1, threads=1)) as simulations:
+                for seed in range(self.episodes_begun, episodes):
+                    simulations.reset(np.zeros(1, int), np.array([seed]))
+            self.episodes_begun = max(self.episodes_begun, episodes)
+
     def fork(self) -> Task:
         if self.repeatable or not (make := copying.copier(self.env)):
             return self
@@ -153,12 +161,17 @@ class EnvironmentTask(Task):
             self.make = None
         probe = Probe(copies or [self.env], declared, self.actions, routed)
         repeatable = probe.is_repeatable()
-        traits = Traits(repeatable, bool(self.make) and repeatable and probe.is_independent())
+        copyable = bool(self.make) and repeatable and probe.is_independent()
+        if self.make and repeatable and not copyable:
+            repeatable = probe.is_repeatable(copy=1)  # Copies that differ from each other would fail that test too.
+        traits = Traits(repeatable, copyable)
         longest, is_fixed, most = 0, False, _SEARCHED_CAPS * EPISODE_CAP
         if not (self.declared_limit or "horizon" in vars(self)):
-            longest, is_fixed = probe.own_limit(most)
+            # Gymnasium's own environments leave that to TimeLimit.
+            is_users = not all(type(layer).__module__.startswith("gymnasium.") for layer in layers(self.env))
+            longest, is_fixed = probe.own_limit(most) if is_users else (0, False)
             guard = max(EPISODE_CAP, 4 * longest)
-            traits = traits._replace(guard=guard, longest=None if probe.is_endless else max(guard, most))
+            traits = traits._replace(guard=guard, longest=max(guard, most) if is_users and not probe.is_endless else None)
         for copy in copies:
             if traits.copyable or (self.make and repeatable and self._owned):
                 copy.close()
