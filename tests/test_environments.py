@@ -16,6 +16,7 @@ from probes import Point, Probe, assert_same_run, limited, python, same_weights
 
 import steepest
 from steepest import SteepestError
+from steepest.core.objective import fitness
 from steepest.policy import distributions
 from steepest.policy.actors.controller import ControllerActor
 from steepest.rollouts import open_rollouts
@@ -235,7 +236,7 @@ def test_a_number_that_is_not_finite_is_named_and_fails_its_episode(field, when,
     played = rollouts.play(actor, weights, np.arange(3, dtype=np.uint64), 0, record=True, measure=True)
     batch, faults = collect(rollouts, actor, weights, ages=(0, 4, 0))
     assert faults == list(played.faults) and faults[0].startswith(f"episode with seed 1, step {when}: {field}")
-    assert played.failed.tolist() == [False, True, False] and played.fitness().argmin() == 1
+    assert played.failed.tolist() == [False, True, False] and fitness(played).argmin() == 1
     assert played.inputs.count.tolist() == [5, 0, 5]
     assert batch.failed.sum() == 1 and (~batch.valid).sum() == (when == 0)
     assert all(np.isfinite(array).all() for array in (*batch, *played.trajectories, *played.inputs, played.returns))
@@ -255,7 +256,7 @@ def test_a_compiled_task_names_and_fails_such_episodes_too():
     played = rollouts.play(actor, weights, np.arange(20, dtype=np.uint64), 0, record=True, measure=True)
     causes = {fault.partition(", ")[2].partition("[")[0] for fault in played.faults}
     assert causes == {"step 0: observation", "step 3: reward is not finite"}
-    assert played.fitness()[played.failed].max() < played.fitness()[~played.failed].min() == -5
+    assert fitness(played)[played.failed].max() < fitness(played)[~played.failed].min() == -5
     assert all(np.isfinite(array).all() for array in (*played.trajectories, *played.inputs, played.returns))
 
 

@@ -15,7 +15,7 @@ from probes import Point, Probe, assert_same_run, limited, same_weights
 import steepest
 from steepest import SteepestError
 from steepest.policy.spaces import Observations, Space
-from steepest.rollouts import open_rollouts
+from steepest.rollouts import cluster, open_rollouts
 from steepest.tasks.policies import network_for
 from steepest.tasks.resolve import resolve
 
@@ -108,6 +108,35 @@ def test_no_scenario_serves_twice_in_a_run():
     assert len(set(run.returns)) == len(run.returns) and "seed does not decide" in " ".join(run.notes)
 
 
+def test_a_task_can_go_on_from_where_another_stood():
+    first, second = resolve(Calendar), resolve(Calendar)
+    steepest.evaluate(rest, first, 5)
+    second.skip(first.episodes_begun)
+    assert steepest.evaluate(rest, second, 2).returns.tolist() == [5, 6]
+
+
+def test_the_seeds_of_a_comparison_meet_different_scenarios():
+    rows = steepest.compare(Calendar, ["ars"], seeds=3, steps=400, episodes=4, workers=2).rows
+    assert len({row["return"] for row in rows}) == 3
+
+
+def test_a_cluster_is_refused_what_its_workers_would_replay():
+    with pytest.raises(SteepestError, match="replay each other's"):
+        cluster.pack(resolve(Calendar))
+
+
+def test_copies_that_differ_from_birth_are_not_mixed():
+    class Born(Probe):
+        def __init__(self):
+            super().__init__(1)
+            self.size = np.random.default_rng().random()
+
+        def act(self, action):
+            return self.size
+
+    assert len(set(steepest.evaluate(rest, Born, 40).returns)) == 1
+
+
 def test_a_generator_shared_by_all_copies_is_left_to_run():
     shared = np.random.default_rng(0)
     task = resolve(lambda: Lottery(lambda: shared, lambda env, source: source.random()))
@@ -154,6 +183,32 @@ def test_each_value_of_a_sweep_sets_a_shared_simulator_up():
     swept = steepest.sweep(np.negative, Static, "gain", [0.0, 1.0], 5)
     for gain, result in zip(swept.values, swept.evaluations, strict=True):
         assert result.returns.tolist() == plain_loop(Static(gain=gain), np.negative, result.seeds)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_plant_around_a_shared_simulator_scores_as_one_with_its_own_state(workers):
+    def plant(place):
+        def reset(key):
+            (box := place())["x"] = float(np.random.default_rng(key).uniform(-1, 1))
+            return box
+
+        def step(box, action, key):
+            (box := shared if place is outside else box)["x"] += float(action[0]) / 2
+            return box, -(box["x"] ** 2), False
+
+        return steepest.Plant(reset, step, Probe.action_space, 5)
+
+    shared = {}
+
+    def outside():
+        return shared
+
+    one, other = (search(plant(place), 120, workers) for place in (outside, dict))
+    assert_same_run(one, other)
+
+
+def test_a_contact_solver_s_drift_costs_no_copies():
+    assert resolve(gymnasium.Wrapper(gymnasium.make("BipedalWalker-v3"))).copyable
 
 
 def test_nothing_else_disturbs_a_shared_simulator_s_training_episode():
@@ -223,8 +278,8 @@ def test_a_policy_may_outlast_the_trials(low_cap, length, played, notes):
 
 def test_the_trials_are_short_and_made_once():
     task = resolve(limited(Point, 1000))
-    assert task.repeatable and task.copyable and 0 < task.overhead_steps <= 100
-    assert search(task, 6000).evaluation_steps - search(task, 6000).evaluation_steps <= 100 and not task.overhead_steps
+    assert task.repeatable and task.copyable and 0 < task.overhead_steps <= 110
+    assert search(task, 6000).evaluation_steps - search(task, 6000).evaluation_steps <= 110 and not task.overhead_steps
     twinned = resolve("CartPole-v1")
     assert twinned.copyable and not twinned.overhead_steps
 

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
-
 from steepest.core.trees import Array
 
 OVERFLOW = 1e30
@@ -56,16 +54,3 @@ class Episodes(NamedTuple):
     @property
     def steps(self) -> int:
         return int(self.lengths.sum())
-
-    def fitness(self) -> Array:
-        """Returns, with every failed episode put below every other, and the sooner the lower."""
-        if not self.failed.any():
-            return self.returns
-        survivors = self.returns[~self.failed]
-        if survivors.size == 0:
-            # The return only breaks ties between equally long episodes.
-            span = np.ptp(self.returns)
-            return self.lengths + 0.5 * (self.returns - self.returns.max()) / (span or 1.0)
-        worst = survivors.min()
-        gap = np.ptp(survivors) or abs(worst) or 1.0
-        return np.where(self.failed, worst - gap * (2 - self.lengths / self.lengths.max()), self.returns)

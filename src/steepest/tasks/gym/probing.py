@@ -33,13 +33,14 @@ class Probe:
         self.handling = Handling(uses_random=False, routed=routed)
         uses_random = self._draws_from_random() or any(global_random.may_use_random(type(x)) for x in layers(envs[0]))
         self.handling = Handling(self._unseeded_generators(), uses_random, routed)
-        self._first = self._alone(envs[0])
+        self._first: list[Array] = []
 
     def is_repeatable(self, copy: int = 0) -> bool:
         """Whether the episodes are the same after another history.
 
         A contact solver, such as Box2D's, keeps its order from earlier episodes. That moves a few of them slightly.
         """
+        self._first = self._first or self._alone(self._envs[0])
         gaps = self._gaps(self._alone(self._envs[copy], -1))
         return bool(gaps.max() <= _DRIFT and np.median(gaps) <= _ROUNDING)
 

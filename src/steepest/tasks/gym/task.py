@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import inspect
 import sys
 import weakref
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from steepest.tasks.gym import copying, global_random
 from steepest.tasks.gym.global_random import make_repeatably
 from steepest.tasks.gym.probing import Probe
 from steepest.tasks.gym.simulations import Environments, Handling, layers
+from steepest.tasks.identity import TRANSPARENT
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
 
@@ -63,6 +65,12 @@ class EnvironmentTask(Task):
         self.declared_limit = None if limit is None else whole_number("The time limit", limit, most=MAX_HORIZON)
         period = getattr(env.unwrapped, "dt", None)
         self.dt = float(period) if isinstance(period, float) else None
+
+    @functools.cached_property
+    def is_stock(self) -> bool:
+        """Whether it is all Gymnasium's own code, which is known to follow its seed and to leave time to TimeLimit."""
+        *outer, _ = layers(self.env)
+        return all(type(layer) in TRANSPARENT for layer in outer) and not any(map(_is_patched, layers(self.env)))
 
     @functools.cached_property
     def findings(self) -> Findings:
@@ -151,35 +159,47 @@ class EnvironmentTask(Task):
         return findings
 
     def _try_out(self, routed: bool) -> tuple[Findings, bool]:
-        declared, copies = self._declared_observations(), list[Env]()
-        with contextlib.suppress(Exception):  # A simulator may refuse to be opened twice.
-            while self.make and len(copies) < 2:
-                copies.append(make_repeatably(self.make, routed))
-        if any(copy.unwrapped is self.env.unwrapped for copy in copies):
-            copies = []
-        if len(copies) < 2:
-            self.make = None
+        declared, copies = self._declared_observations(), self._trial_copies(routed)
         probe = Probe(copies or [self.env], declared, self.actions, routed)
-        repeatable = probe.is_repeatable()
-        copyable = bool(self.make) and repeatable and probe.is_independent()
-        if self.make and repeatable and not copyable:
+        repeatable = self.is_stock or probe.is_repeatable()
+        copyable = bool(copies) and repeatable and (self.is_stock or probe.is_independent())
+        if copies and repeatable and not copyable:
             repeatable = probe.is_repeatable(copy=1)  # Copies that differ from each other would fail that test too.
-        traits = Traits(repeatable, copyable)
-        longest, is_fixed, most = 0, False, _SEARCHED_CAPS * EPISODE_CAP
-        if not (self.declared_limit or "horizon" in vars(self)):
-            # Gymnasium's own environments leave that to TimeLimit.
-            is_users = not all(type(layer).__module__.startswith("gymnasium.") for layer in layers(self.env))
-            longest, is_fixed = probe.own_limit(most) if is_users else (0, False)
-            guard = max(EPISODE_CAP, 4 * longest)
-            traits = traits._replace(guard=guard, longest=max(guard, most) if is_users and not probe.is_endless else None)
+        traits, own_limit = (
+            Traits(repeatable, copyable, None if self.declared_limit or "horizon" in vars(self) else EPISODE_CAP),
+            None,
+        )
+        if not (self.declared_limit or self.is_stock or "horizon" in vars(self)):
+            most = _SEARCHED_CAPS * EPISODE_CAP
+            longest, is_fixed = probe.own_limit(most)
+            guard, own_limit = max(EPISODE_CAP, 4 * longest), longest if is_fixed else None
+            traits = traits._replace(guard=guard, longest=None if probe.is_endless else max(guard, most))
         for copy in copies:
-            if traits.copyable or (self.make and repeatable and self._owned):
+            if copyable or (repeatable and self._owned):
                 copy.close()
             else:  # It could take with it a simulator that `env` is about to use.
                 weakref.finalize(self, copy.close)
         self.overhead_steps += probe.steps
-        handling = probe.handling._replace(replays=repeatable, is_alone=not traits.copyable)
-        handling = handling if repeatable else handling._replace(generators=())
-        return Findings(
-            probe.space, traits, handling, longest if is_fixed else None, probe.seconds_per_step
-        ), probe.has_raised
+        generators = probe.handling.generators if repeatable else ()
+        handling = probe.handling._replace(generators=generators, replays=repeatable, is_alone=not copyable)
+        return Findings(probe.space, traits, handling, own_limit, probe.seconds_per_step), probe.has_raised
+
+    def _trial_copies(self, routed: bool) -> list[Env]:
+        """None if it cannot be made again: a simulator may refuse to open twice, or a function give one object."""
+        copies: list[Env] = []
+        with contextlib.suppress(Exception):
+            while self.make and (copy := make_repeatably(self.make, routed)).unwrapped is not self.env.unwrapped:
+                copies.append(copy)
+                if len(copies) == 2 or self.is_stock:
+                    return copies
+        for copy in copies:
+            weakref.finalize(self, copy.close)
+        self.make = None
+        return []
+
+
+def _is_patched(layer: Any) -> bool:
+    """Whether any of its methods is not Gymnasium's own, on the object or on its class."""
+    members = [member for base in type(layer).__mro__ for member in vars(base).values() if inspect.isfunction(member)]
+    homes = {str(member.__globals__.get("__name__")).partition(".")[0] for member in members}
+    return any(map(callable, vars(layer).values())) or not homes <= {"gymnasium", "typing"}

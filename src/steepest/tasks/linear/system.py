@@ -15,7 +15,6 @@ from steepest.core.trees import Array
 from steepest.policy.policy import Policy
 from steepest.tasks import lqr
 from steepest.tasks.base import MAX_HORIZON, ArraySimulations, Step, Task
-from steepest.tasks.identity import fingerprint
 from steepest.tasks.linear import assessment, matrices, variables
 from steepest.tasks.policies import as_policy
 
@@ -132,9 +131,6 @@ class LinearSystem(Task):
 
     def simulations(self, count: int, threads: int) -> "LinearSimulations":
         return LinearSimulations(self, count)
-
-    def fingerprint(self) -> str:
-        return fingerprint("LinearSystem", self.B.shape, self.problem, self.x0, self.dt)
 
     def natural_scales(self) -> tuple[Array, Array]:
         """A state's size is that of its start and noise. Inputs, and states that start at rest, get the size at

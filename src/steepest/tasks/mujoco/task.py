@@ -1,7 +1,6 @@
 """A MuJoCo model with an observation, a reward and a start, stepped on MuJoCo's own threads."""
 
 import copy
-import dataclasses
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +15,6 @@ from steepest.core.errors import SteepestError, finite_number, unknown, whole_nu
 from steepest.core.trees import Array
 from steepest.policy.spaces import element_names
 from steepest.tasks.base import MAX_HORIZON, Simulations, Task, Termination, checked_termination
-from steepest.tasks.identity import fingerprint
 from steepest.tasks.mujoco.model import (
     control_names,
     control_space,
@@ -26,7 +24,6 @@ from steepest.tasks.mujoco.model import (
     load_model,
     lookup,
     mujoco,
-    physical_constants,
     refuse_python_callbacks,
     sensor_columns,
 )
@@ -114,12 +111,6 @@ class MujocoTask(Task):
 
     def simulations(self, count: int, threads: int) -> Simulations:
         return MujocoSimulations(self, count, threads)
-
-    def fingerprint(self) -> str:
-        functions = (self.observe, self.reward, self.terminated, self.reset, self.track)
-        push = self.push and dataclasses.astuple(self.push)
-        options = (self.dt, self.horizon, self.randomize, self.noise, self.bias, self.delay, push)
-        return fingerprint(physical_constants(self.model), functions, options, self.termination, self.refresh)
 
     def scaled(self, field: str, factor: float) -> Self:
         """This task with a field such as "mass" or "gain:left" fixed at `factor` times the model's value."""
