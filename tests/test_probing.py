@@ -116,7 +116,7 @@ def test_a_task_can_go_on_from_where_another_stood():
 
 
 def test_the_seeds_of_a_comparison_meet_different_scenarios():
-    rows = steepest.compare(Calendar, ["ars"], seeds=3, steps=400, episodes=4, workers=2).rows
+    rows = steepest.compare(Calendar, ["ars"], seeds=3, steps=400, episodes=4, workers=2).runs
     assert len({row["return"] for row in rows}) == 3
 
 
