@@ -137,9 +137,12 @@ WIDE = Precision(wide=True, x64=True)
 
 
 class _Program:
-    """A function compiled for one set of static arguments. JAX frees the code when this object goes."""
+    """A function compiled for one set of static arguments. JAX frees the code when this object goes.
 
-    def __init__(self, function: Function, on_gpu: bool, options: dict[str, Any]) -> None:
+    They are bound here, since JAX's caches would keep its own static arguments, and the user's data with them.
+    """
+
+    def __init__(self, function: Function, static: dict[int, Any], on_gpu: bool, options: dict[str, Any]) -> None:
         traces: list[None] = []  # One for each set of shapes, which is compiled apart.
 
         @functools.wraps(function)
@@ -148,7 +151,7 @@ class _Program:
             with _lock:
                 while sum(len(program.traces) for program in _programs.values()) > MAX_PROGRAMS:
                     del _programs[next(iter(_programs))]
-            return function(*arguments)
+            return function(*(static.get(at, value) for at, value in enumerate(arguments)))
 
         wanted: dict[str, Any] = _REPEATABLE_ON_GPU if on_gpu else _FAST_ON_CPU
         flags = {name: value for name, value in wanted.items() if name not in os.environ.get("XLA_FLAGS", "")}
@@ -165,17 +168,16 @@ def jit(static_argnums: int | tuple[int, ...] = (), **options: Any) -> Callable[
     Equal static arguments share a program. Only the `MAX_PROGRAMS` most recently used stay in memory.
     """
     positions = (static_argnums,) if isinstance(static_argnums, int) else static_argnums
-    options["static_argnums"] = positions
 
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
         def run(*arguments: Any) -> Any:
-            on_gpu = has_gpu()
-            key = (function, on_gpu, *(arguments[at] for at in positions))
+            on_gpu, static = has_gpu(), {at: arguments[at] for at in positions}
+            key = (function, on_gpu, *static.values())
             with _lock:
-                program = _programs.pop(key, None) or _Program(function, on_gpu, options)
+                program = _programs.pop(key, None) or _Program(function, static, on_gpu, options)
                 _programs[key] = program
-            return program.run(*arguments)
+            return program.run(*(None if at in static else value for at, value in enumerate(arguments)))
 
         return run
 
