@@ -4,6 +4,7 @@ import gc
 import os
 import subprocess
 import sys
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +50,15 @@ def test_programs_do_not_pile_up(job, monkeypatch):
     counts = [(job(index), live_programs())[1] for index in range(6)]
     assert 0 < max(counts[3:]) <= max(counts[:3])
     assert hosts(1.0) == 2 and len(traces) == 1
+
+
+def test_a_plant_goes_with_its_programs(monkeypatch):
+    monkeypatch.setattr(runtime, "MAX_PROGRAMS", 1)
+    plants = [decay(0.5), decay(0.6)]
+    assert [steepest.evaluate(idle, plant, 2).mean for plant in plants] == [-1.5, -1.6]
+    first = weakref.ref(plants.pop(0))
+    gc.collect()
+    assert first() is None
 
 
 def test_a_program_in_use_outlives_newer_ones(monkeypatch):

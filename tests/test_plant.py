@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import logging
 import random
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -132,6 +133,58 @@ def test_noise_from_outside_jax_is_not_frozen_by_compilation(draw):
     assert not plant.traceable
     rewards = steepest.evaluate(idle, plant, 1, record=True).trajectories[0].rewards
     assert np.ptp(rewards) > 0
+
+
+class Rig:
+    """Plain arithmetic, which JAX traces without complaint, on state that a compiled loop would not carry."""
+
+    def __init__(self):
+        self.clock, self.level, self.rng, self.log = 0, 0.0, np.random.default_rng(1), []
+
+    def reset(self, key):
+        self.clock, self.level = 0, 0.0
+        return 0.0
+
+    def late_bonus(self, x, u, key):
+        self.clock += 1
+        return x, 1.0 * (self.clock > 40), False
+
+    def filling(self, x, u, key):
+        self.level = self.level + u[0] + 1
+        return x, self.level, False
+
+    def rare_bonus(self, x, u, key):
+        return x, 1.0 * (self.rng.random() < 0.05), False
+
+    def logged(self, x, u, key):
+        self.log.append(x)
+        self.last = u
+        return x, 1.0, False
+
+
+@pytest.mark.parametrize(
+    ("name", "mean"), [("late_bonus", 10), ("filling", 50 * 51 / 2), ("rare_bonus", pytest.approx(2.5, abs=1.2))]
+)
+def test_state_kept_outside_the_state_is_not_frozen_by_compilation(name, mean):
+    rig = Rig()
+    assert steepest.evaluate(idle, Plant(rig.reset, getattr(rig, name), UNIT, 50), 20).mean == mean
+
+
+def test_keeping_a_log_does_not_prevent_compilation():
+    rig = Rig()
+    assert Plant(rig.reset, rig.logged, UNIT, 50).traceable
+
+
+def test_probing_a_plant_takes_none_of_the_hosts_draws():
+    before = np.random.get_state()[1:3]
+    plant = Plant(lambda key: np.random.rand(), lambda x, u, key: (x, np.random.rand(), False), UNIT, 3)
+    assert not plant.traceable and plant.observation_space.shape == ()
+    np.testing.assert_equal(np.random.get_state()[1:3], before)
+
+
+def test_a_plant_that_exits_is_an_error():
+    with pytest.raises(SteepestError, match=r"called sys\.exit"):
+        steepest.evaluate(idle, Plant(lambda key: 0.0, lambda x, u, key: sys.exit(0), UNIT, 3), 1)
 
 
 def test_a_constant_edited_between_calls_takes_effect():

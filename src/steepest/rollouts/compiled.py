@@ -208,16 +208,3 @@ def _play(
     cut = end.running & (limit < plant.horizon)
     episodes = Episodes(end.returns, end.lengths, end.failed, cut, end.final_rewards, moments, end.trajectories)
     return episodes, Faults(end.fault, seeds, end.lengths)
-
-
-def can_trace(actor: Actor, weights: Weights) -> bool:
-    def act() -> Any:
-        inputs = jnp.zeros((2, actor.observations.size))
-        return actor.act(jnp, actor.bind(jnp, weights), inputs, actor.blank(jnp, 2), None)
-
-    try:
-        with jax_scope():
-            jax.eval_shape(act)
-    except Exception:  # A real fault in the user's law is raised again, plainly, on the host.
-        return False
-    return True

@@ -72,7 +72,8 @@ class PlantSimulations(ArraySimulations):
     def step(self, actions: Array, running: Array | None) -> Step:
         episodes, *step = _run(_advance, self._plant, self._episodes(), actions.astype(self._plant.actions.dtype))
         self._store(episodes)
-        return Step(*map(np.array, step))
+        observation, reward, terminated = map(np.array, step)
+        return Step(observation, reward, terminated)
 
     def true_states(self) -> Any:
         return self._episodes().state

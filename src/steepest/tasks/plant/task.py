@@ -16,10 +16,10 @@ from steepest.core.errors import SteepestError, finite_number, whole_number
 from steepest.core.runtime import Precision, jax_scope
 from steepest.core.trees import Array, Namespace
 from steepest.policy.spaces import element_names
-from steepest.tasks.base import MAX_HORIZON, Simulations, Task, Termination, checked_termination
+from steepest.tasks.base import MAX_HORIZON, Simulations, Task, Termination, Traits, checked_termination
+from steepest.tasks.gym.global_random import make_repeatably
 from steepest.tasks.gym.task import EnvironmentTask
-from steepest.tasks.identity import fingerprint
-from steepest.tasks.plant.dynamics import Dynamics, StepFunction
+from steepest.tasks.plant.dynamics import Dynamics, Episode, StepFunction
 from steepest.tasks.plant.integration import sampled_step
 from steepest.tasks.plant.simulations import PlantEnvironment, PlantSimulations, StepwiseSimulations
 
@@ -94,7 +94,7 @@ class Plant(Dynamics):
                 import jax
 
                 return _space_of(jax.eval_shape(functools.partial(self._first_sight, jax.numpy), np.uint64(0)))
-            return _space_of(self._first_sight(np, np.zeros((), np.uint64)))
+            return _space_of(make_repeatably(functools.partial(self._first_sight, np, np.zeros((), np.uint64))))
 
     @functools.cached_property
     def observation_names(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -104,12 +104,29 @@ class Plant(Dynamics):
     @functools.cached_property
     def obstacle(self) -> str | None:
         """Why this plant cannot be compiled, or None if it can. Finding out settles its `precision`."""
-        start, own = (np.zeros((), np.uint64), self._probing_action), Precision.of_host()
-        if not tracing.obstacle(self._first_step, *start):
+        return make_repeatably(self._examine)  # The trials' draws are not the host's, nor the host's theirs.
+
+    def _examine(self) -> str | None:
+        if not self._obstacle():
             return None
-        found = tracing.obstacle(self._in(own)._first_step, *start)
+        own, start = Precision.of_host(), (np.zeros((), np.uint64), self._probing_action)
+        found = self._in(own)._obstacle()
         self.precision = tracing.precision(lambda tried: self._in(tried)._first_step(*start)) if found else own
         return found
+
+    def _obstacle(self) -> str | None:
+        """The step is traced twice with no reset between, which could hide what it keeps outside its state."""
+        import jax
+
+        begun: list[Episode] = []
+
+        def begin(seed: Array) -> Episode:
+            episode = self.begin(jax.numpy, seed)
+            begun.append(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), episode))
+            return episode
+
+        probe = functools.partial(tracing.obstacle, watched=(self.reset, self.step, self.observe))
+        return probe(begin, np.uint64(0)) or probe(self._step_and_look, begun[0], self._probing_action)
 
     def _in(self, precision: Precision) -> Self:
         plant = copy.copy(self)
@@ -129,16 +146,19 @@ class Plant(Dynamics):
         return self.sight(xp, self.begin(xp, seed))
 
     def _first_step(self, seed: Array, action: Array) -> Any:
-        xp = seed.__array_namespace__()
-        episode, *outcome = self.advance(xp, self.begin(xp, seed), action)
+        return self._step_and_look(self.begin(seed.__array_namespace__(), seed), action)
+
+    def _step_and_look(self, episode: Episode, action: Array) -> Any:
+        xp = episode.seed.__array_namespace__()
+        episode, *outcome = self.advance(xp, episode, action)
         return self.sight(xp, episode), outcome
 
     def simulations(self, count: int, threads: int) -> Simulations:
         return PlantSimulations(self, count) if self.traceable else StepwiseSimulations(self, count)
 
-    def fingerprint(self) -> str:
-        functions = (self.reset, self.step, self.observe)
-        return fingerprint(functions, self.actions.space.to_json(), self.horizon, self.termination)
+    @property
+    def traits(self) -> Traits:
+        return Traits() if self.traceable else self._stepwise.traits
 
     def fastest(self, allow_jax: bool = True) -> Task:
         if not self.traceable:
@@ -155,20 +175,21 @@ class Plant(Dynamics):
     @functools.cached_property
     def _stepwise(self) -> Task:
         make = functools.partial(PlantEnvironment, self)
-        task = EnvironmentTask(make(), make if self._episodes_are_separate() else None)
-        task.horizon, task.termination, task.dt, task.label = self.horizon, self.termination, self.dt, self.label
-        task.termination_assumed = self.termination_assumed
-        task.observation_names, task.time_limited = self.observation_names, True
+        is_shared = make_repeatably(self._drives_one_simulator)
+        task = EnvironmentTask(make(), None if is_shared else make, owned=True, limit=self.horizon)
+        task.termination, task.termination_assumed = self.termination, self.termination_assumed
+        task.dt, task.label, task.observation_names = self.dt, self.label, self.observation_names
         _announce(f"{self.label} runs step by step, far slower than a compiled plant: {self.obstacle}.")
         return task
 
-    def _episodes_are_separate(self) -> bool:
-        """False when the functions drive one simulator kept outside the state, which episodes cannot share."""
-        twins = StepwiseSimulations(self, 2)
-        twins.reset(np.arange(2), np.zeros(2, np.uint64))
-        step = twins.step(np.stack([self._probing_action] * 2), None)
-        first, second = np.column_stack([step.observation, step.reward])
-        return np.array_equal(first, second, equal_nan=True)
+    def _drives_one_simulator(self) -> bool:
+        """Whether a step changes a variable outside the state that a reset puts back. Episodes cannot share that."""
+        read, seed = tracing.reader((self.reset, self.step, self.observe)), np.zeros((), np.uint64)
+        with jax_scope():
+            episode, begun = self.begin(np, seed), read()
+            _, stepped = self._step_and_look(episode, self._probing_action), read()
+            _, again = self.begin(np, seed), read()
+        return any(first == last != between for first, between, last in zip(begun, stepped, again, strict=False))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_stepwise", "_versions")}
