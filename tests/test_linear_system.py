@@ -191,6 +191,8 @@ def test_a_file_must_say_its_time_base_and_results_name_it(from_file, tmp_path):
         with pytest.raises(SteepestError, match=message):
             from_file(content, **args)
     (tmp_path / "a.toml").write_text(TOML.replace("continuous = false", ""))
+    assert resolve(str(tmp_path / "a.toml")).time_base == "discrete"
+    (tmp_path / "a.toml").write_text(TOML.replace("continuous = false", "dt = 0.1"))
     with pytest.raises(SteepestError, match="continuous or discrete"):
         resolve(tmp_path / "a.toml")
 

@@ -16,9 +16,9 @@ class Scripted:
         self.task = types.SimpleNamespace(cheap=False, horizon=horizon, time_limited=True, termination="failure")
         self.outcome = outcome
 
-    def play(self, actor, quality, seeds, purpose):
+    def play(self, actor, quality, seeds, purpose, measure):
         returns, lengths, failed = np.broadcast_arrays(*self.outcome(quality, seeds), seeds)[:3]
-        return Episodes(returns.astype(float), lengths, failed, np.zeros(len(seeds), bool))
+        return Episodes(returns.astype(float), lengths, failed, np.zeros(len(seeds), bool), np.zeros(len(seeds)))
 
 
 def validator_for(scripted, budget, target=None, seed=0):
@@ -26,7 +26,7 @@ def validator_for(scripted, budget, target=None, seed=0):
 
 
 def candidate(quality):
-    return Candidate("any", None, quality)
+    return Candidate("any", types.SimpleNamespace(is_users=False), quality)
 
 
 def stopping_point(horizon, quality_at):
@@ -95,7 +95,7 @@ def test_a_thin_margin_takes_more_episodes_after_a_fall(fell_before, quality, ep
     validator = validator_for(Scripted(1000, lambda q, _: (q, 1000, False)), 10**6, 100.0)
     validator.check(candidate(0 if fell_before else 99), 1)
     validator.check(candidate(quality), 2)
-    assert validator.state.confirmed and validator.steps == 1000 * (4 + episodes)
+    assert validator.state.confirmed and validator.steps == 1000 * (4 + episodes + 10)  # With the closing score.
 
 
 def test_the_highest_possible_return_can_be_a_target():

@@ -1,6 +1,7 @@
 """The `steepest` command. Each command imports what it needs only once it runs."""
 
 import gc
+import io
 import sys
 
 import typer
@@ -8,6 +9,7 @@ import typer
 from steepest.cli import compare, evaluate, export, gradients, listing, train
 from steepest.core.errors import SteepestError
 from steepest.core.runtime import let_first_job_decide, use_one_xla_thread
+from steepest.training.interruption import stop_signals
 
 app = typer.Typer(
     help="Turn a simulator into a controller by policy search.",
@@ -31,8 +33,12 @@ def main() -> None:
         let_first_job_decide()
     # Collecting garbage while JAX is imported, and again at exit, is a tenth of a short run.
     gc.set_threshold(100_000)
+    for stream in (sys.stdout, sys.stderr):  # Redirected on Windows, they take few characters beyond ASCII.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="steepest")
+        with stop_signals():
+            app(prog_name="steepest")
     except SteepestError as error:
         print(f"steepest: {error}", file=sys.stderr)
         sys.exit(2)

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import shlex
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -62,6 +63,8 @@ def stdout_reserved() -> Iterator[None]:
     os.dup2(2, 1)
     try:
         yield
+    except SystemExit as error:  # Left alone, a 0 would pass for success.
+        raise RuntimeError(f"Your code called sys.exit({error.code!r}) before the command had finished.") from error
     finally:
         sys.stdout.flush()
         if os.name == "posix":
@@ -74,6 +77,17 @@ def print_json(result: dict[str, Any]) -> None:
     from steepest.core.storage import finite_or_null
 
     print(json.dumps(finite_or_null(result)))
+
+
+def command_line(words: Iterable[str]) -> str:
+    """As the user's shell takes it. cmd.exe keeps single quotes, so they are only for what double ones cannot hold."""
+
+    def quoted(word: str) -> str:
+        if sys.platform == "win32":
+            return word if re.fullmatch(r"[\w.:/\\-]+", word) else '"' + word.replace('"', '""') + '"'
+        return shlex.quote(word) if re.search(r'["$`!\\]', word) or word == shlex.quote(word) else f'"{word}"'
+
+    return " ".join(map(quoted, words))
 
 
 def unused_folder(name: str) -> Path:

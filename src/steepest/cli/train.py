@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,13 +14,6 @@ from steepest.reports.tables import show
 
 if TYPE_CHECKING:
     from steepest.training.run import Run
-
-_ENDINGS = {
-    "budget": "The budget is spent",
-    "target": "The target is confirmed",
-    "converged": "Training has converged",
-    "interrupted": "Interrupted",
-}
 
 
 def train(
@@ -115,14 +107,15 @@ def _conclude(run: "Run", as_json: bool, task: str | None, controller: str | Non
         print("\n".join([*_describe(run), "", "Next:", *_next_commands(run, task, controller, env_args or [])]))
     if run.stopped == "interrupted":
         raise typer.Exit(1)
+    if run.target is not None and run.stopped != "target":
+        raise typer.Exit(3)
 
 
 def _describe(run: "Run") -> list[str]:
-    failures = f", of which {run.failure_rate:.0%} failed" if run.failure_rate else ""
+    from steepest.reports.run import headline
+
     return [
-        f"{_ENDINGS[run.stopped]} after {run.steps:,} steps ({run.evaluation_steps:,} more for evaluation) "
-        f"and {run.seconds:.1f} s.",
-        f"Return {run.score:.6g} (sd {run.returns.std(ddof=1):.3g}) on {len(run.returns)} fresh episodes{failures}.",
+        *headline(run.summary()),
         *(f"{name.replace('_', ' ').capitalize()}: {show(value, digits=6)}" for name, value in run.facts.items()),
         *run.notes,
         f"The best policy, {run.policy.actor} from {run.chosen}, is in {run.out}, beside report.html.",
@@ -132,15 +125,15 @@ def _describe(run: "Run") -> list[str]:
 def _next_commands(run: "Run", task: str | None, controller: str | None, env_args: list[str]) -> list[str]:
     from steepest.tasks.stored import is_inert, is_registered
 
-    is_network = run.policy.actor.controller is None
-    again = ["--task", task] if task and not is_registered(task) else []
-    again += ["--controller", controller] if controller and not is_network else []
+    law = ["--controller", controller] if controller and run.policy.actor.controller else []
+    again = (["--task", task] if task and not is_registered(task) else []) + law
     for pair in env_args:
         again += [] if is_inert(*options.parse_pairs("", [pair]).popitem()) else ["--env-arg", pair]
     out = str(run.out)
-    commands = [["eval", out, *again], ["export", out, "policy.c" if is_network else "params.json"]]
-    if run.stopped != "target":
-        more = [] if run.stopped == "interrupted" else ["--steps", str(2 * run.steps)]
-        commands.append(["resume", out, *again, *more])
-    program = shlex.quote(os.environ.get("STEEPEST_COMMAND", "steepest"))  # The start script gives its own name.
-    return [f"  {program} {shlex.join(command)}" for command in commands]
+    commands = [["eval", out, *again], ["export", out, "params.json" if run.policy.actor.controller else "policy.c"]]
+    if run.stopped == "interrupted":
+        commands.append(["resume", out, *again])
+    elif run.stopped == "budget" and run.learnt:
+        commands.append(["resume", out, *again, "--steps", str(2 * run.steps)])
+    program = os.environ.get("STEEPEST_COMMAND", "steepest")  # The start script gives its own name.
+    return ["  " + options.command_line([program, *command]) for command in commands]

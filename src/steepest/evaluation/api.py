@@ -8,8 +8,10 @@ import gymnasium
 import numpy as np
 
 from steepest.core import seeds
+from steepest.core.batch import Episodes
 from steepest.core.errors import SteepestError, checked_seed, whole_number
 from steepest.core.trees import Array
+from steepest.evaluation.endings import check_episodes
 from steepest.evaluation.playing import Player
 from steepest.evaluation.results import Evaluation, Sweep
 from steepest.evaluation.trajectory import Recording, Replays, Trajectory
@@ -48,8 +50,9 @@ def evaluate(
     if measures is not None and not (isinstance(measures, Mapping) and all(map(callable, measures.values()))):
         raise SteepestError("measures must be a dict from names to functions of a trajectory.")
     resolved = resolve(task, env_args)
+    record = record or not resolved.repeatable  # Such episodes cannot be played again.
     player = Player(policy, resolved, workers)
-    rival = None if baseline is None else Player(baseline, resolved, workers)
+    rival = None if baseline is None else Player(baseline, resolved.fork(), workers)
     result = _score(player, scenarios, measures or {}, record)
     return dataclasses.replace(result, baseline=_score(rival, scenarios, measures or {}, record)) if rival else result
 
@@ -99,6 +102,11 @@ def _score(player: Player, scenarios: Array, measures: Measures, record: bool) -
                 for name, measure in measures.items():
                     measured[name].append(_one_number(name, measure(trajectory)))
     played = join_episodes(pieces)
+
+    def replay(chosen: Array) -> Episodes:
+        return join_episodes([episodes for _, episodes in player.groups(scenarios[chosen], record=True)])
+
+    check_episodes(player.task, played, replay, -np.inf)
     return Evaluation(
         player.task,
         scenarios,
@@ -109,6 +117,7 @@ def _score(player: Player, scenarios: Array, measures: Measures, record: bool) -
         {name: np.array(values) for name, values in measured.items()},
         kept or Replays(player, scenarios, played.returns),
         player.task.assess(player.policy) if player.policy else {},
+        player.task.notes(played),
     )
 
 

@@ -1,22 +1,14 @@
 """Which of two controllers did better on the same scenarios."""
 
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
+from steepest.core.objective import Outcomes, endurance
 from steepest.core.statistics import LEVEL, mean_interval, sign_test
 from steepest.core.trees import Array
 
 Verdict: TypeAlias = Literal["better", "worse", "unclear"]
-
-
-class Outcomes(Protocol):
-    @property
-    def returns(self) -> Array: ...
-    @property
-    def lengths(self) -> Array: ...
-    @property
-    def failed(self) -> Array: ...
 
 
 def surviving_differences(ours: Outcomes, theirs: Outcomes) -> Array:
@@ -30,14 +22,10 @@ def verdict(ours: Outcomes, theirs: Outcomes) -> Verdict:
 
 def _beats(ours: Outcomes, theirs: Outcomes) -> bool:
     """It fails no more often, and either outlasts the other (a sign test) or earns more where both survive."""
-    lead = np.sign(_endurance(ours) - _endurance(theirs))
+    lead = np.sign(endurance(ours) - endurance(theirs))
     outlasts, outlasted = int((lead > 0).sum()), int((lead < 0).sum())
     if ours.failed.sum() > theirs.failed.sum() or outlasted > outlasts:
         return False
     if outlasts and sign_test(outlasts, outlasted) < LEVEL:
         return True
     return mean_interval(surviving_differences(ours, theirs)).low > 0
-
-
-def _endurance(outcomes: Outcomes) -> Array:
-    return np.where(outcomes.failed, outcomes.lengths, np.iinfo(np.int64).max)

@@ -1,12 +1,11 @@
 """What `evaluate` and `sweep` hand back, and how it reads."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from steepest.core import objective
 from steepest.core.errors import whole_number
 from steepest.core.statistics import Interval, mean_interval
 from steepest.core.trees import Array
@@ -34,6 +33,7 @@ class Evaluation:
         measures: The user's own measures, by name.
         trajectories: `trajectories[i]` is episode i. Unless they were recorded, it is played again on demand.
         facts: Exact results, where the task allows them.
+        notes: What the numbers do not show, such as episodes that were cut short.
         baseline: The baseline's evaluation on the same scenarios.
     """
 
@@ -46,6 +46,7 @@ class Evaluation:
     measures: Mapping[str, Array]
     trajectories: Sequence[Trajectory]
     facts: Mapping[str, Any]
+    notes: list[str]
     baseline: "Evaluation | None" = None
 
     @property
@@ -57,13 +58,17 @@ class Evaluation:
         return float(self.returns.std(ddof=1)) if len(self.returns) > 1 else float("nan")
 
     @property
+    def interval(self) -> Interval:
+        return mean_interval(self.returns)
+
+    @property
     def failure_rate(self) -> float:
         return float(self.failed.mean())
 
     @property
     def worst(self) -> int:
         """The index of the worst episode: the earliest failure, or else the lowest return."""
-        return int(np.lexsort((self.returns, np.where(self.failed, self.lengths, np.inf)))[0])
+        return objective.worst(self)
 
     @property
     def difference(self) -> Interval | None:
@@ -85,7 +90,7 @@ class Evaluation:
         """The result as JSON values."""
         result = {
             **self.facts,
-            "return": self.mean,
+            **self.interval.columns("return"),
             "return_std": self.std,
             "episodes": len(self.returns),
             "length": float(self.lengths.mean()),
@@ -93,6 +98,7 @@ class Evaluation:
             "worst_return": float(self.returns[self.worst]),
             "returns": self.returns.tolist(),
             "faults": list(self.faults),
+            "notes": self.notes,
             "measures": {name: float(values.mean()) for name, values in self.measures.items()},
         }
         if self.baseline and (difference := self.difference):
@@ -116,7 +122,7 @@ class Evaluation:
             lines += [f"Fault ({name}): {fault}" for fault in side.faults[:_FAULTS_SHOWN]]
             if len(side.faults) > _FAULTS_SHOWN:
                 lines.append(f"... and {len(side.faults) - _FAULTS_SHOWN} more.")
-        return "\n".join(lines)
+        return "\n".join([*lines, *_notes(sides.values())])
 
     def _sides(self) -> dict[str, "Evaluation"]:
         return {"policy": self, **({"baseline": self.baseline} if self.baseline else {})}
@@ -126,6 +132,7 @@ class Evaluation:
         ending = f", failed at step {self.lengths[worst]}" if self.failed[worst] else ""
         return {
             "mean return": f"{self.mean:.6g}" + (f" (sd {self.std:.3g})" if len(self.returns) > 1 else ""),
+            "95% interval": "{:.6g} to {:.6g}".format(*self.interval[1:]),
             "worst episode": f"{self.returns[worst]:.6g} (no. {worst}{ending})",
             "mean length": f"{self.lengths.mean():.6g}",
             "failures": f"{self.failed.sum()} ({self.failure_rate:.0%})",
@@ -164,7 +171,12 @@ class Sweep:
         ]
 
     def __repr__(self) -> str:
-        return Table.of_rows(self.rows).to_text(digits=6)
+        sides = (side for each in self.evaluations for side in each._sides().values())
+        return "\n".join([Table.of_rows(self.rows).to_text(digits=6), *_notes(sides)])
+
+
+def _notes(results: Iterable[Evaluation]) -> list[str]:
+    return list({note: None for result in results for note in result.notes})
 
 
 def _row(result: Evaluation) -> dict[str, Any]:

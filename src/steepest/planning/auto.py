@@ -2,6 +2,7 @@
 
 import math
 
+from steepest.methods.model_based.settings import Nominal
 from steepest.methods.off_policy.settings import DPG
 from steepest.methods.on_policy.settings import NPG, TRPO
 from steepest.methods.search.settings import ARS, CMA
@@ -27,13 +28,20 @@ def stages(task: Task, policy: Shape | Policy | None, steps: int | None, has_tar
     linear = Linear() if policy is None or policy.hidden else policy
     searchable = not (policy and policy.hidden) and network_for(linear, task).size <= SEARCHABLE
     if task.natural_scales():
-        return [Stage("main", CMA() if searchable else NPG(), policy or linear)]
+        main = Stage("main", CMA() if searchable else NPG(), policy or linear)
+        return [main, *(_model(task, steps) if main.policy == Linear() else ())]
     bounded = not task.actions.logits and task.actions.bounded.all()
     learner = Stage("main", DPG() if bounded else TRPO(), policy or MLP())
     if not searchable:
         return [learner]
     opens = has_target and bounded and policy is None and (steps is None or steps >= 2 * _OPENING_STEPS)
     return _race(task, learner, linear) + (_products(task) if opens else [])
+
+
+def _model(task: Task, steps: int | None) -> list[Stage]:
+    """A fitted model finds a stable gain at once, where a search from zero may never. Validation keeps the better."""
+    ample = 20 * max(task.horizon, 2 * (task.observations.size + task.actions.size))
+    return [Stage("opening", Nominal(), Linear(), max(ample, (steps or 0) // 20))]
 
 
 def _race(task: Task, learner: Stage, linear: Shape) -> list[Stage]:

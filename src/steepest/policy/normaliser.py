@@ -6,7 +6,7 @@ from steepest.core.batch import Moments
 from steepest.core.trees import Array, Namespace
 from steepest.policy.actors.base import Weights
 
-_ROUNDING = 1e-7  # A spread this small beside the mean is float32 jitter, not signal.
+_ROUNDING = 1e-14  # A spread this small beside the mean is float64's jitter, not signal.
 _USUAL_DEVIATION = 0.75  # Mean absolute deviation, in standard deviations. A Gaussian's is 0.8.
 
 
@@ -19,7 +19,12 @@ def pool(xp: Namespace, groups: Moments) -> Moments:
     count = groups.count.sum()
     share = (groups.count / xp.maximum(count, 1))[:, None]
     mean = (share * groups.mean).sum(0)
-    return Moments(count, mean, (share * (groups.variance + (groups.mean - mean[None]) ** 2)).sum(0))
+    deviation = groups.mean - mean[None]
+    variance = (share * (groups.variance + deviation**2)).sum(0)
+    # Where an input barely moves beside its size, the rounding of its mean would pass for its spread.
+    error = (share * deviation).sum(0)
+    error = xp.where(error**2 > 1e-6 * variance, error, 0.0)
+    return Moments(count, mean + error, xp.maximum(variance - error**2, 0.0))
 
 
 def merge(xp: Namespace, old: Moments, new: Moments) -> Moments:
@@ -42,7 +47,7 @@ def gain(xp: Namespace, moments: Moments) -> Array:
 
 
 def applied(xp: Namespace, weights: Weights, moments: Moments) -> Weights:
-    return weights._replace(centre=moments.mean, gain=gain(xp, moments))
+    return weights._replace(centre=xp.where(moments.count > 0, moments.mean, weights.centre), gain=gain(xp, moments))
 
 
 def tempered_gain(xp: Namespace, earlier: Array, old: Moments, new: Moments, rows: Array) -> Array:

@@ -1,25 +1,26 @@
 """A run's page."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from steepest.core.statistics import Interval
 from steepest.reports.charts import Chart, Series, costs_on_log_axis
 from steepest.reports.page import Page, Section
-from steepest.reports.tables import Table, show
+from steepest.reports.tables import Table
 
 Rows = Sequence[Mapping[str, Any]]
 
 _MAX_ROWS = 400
 _MAX_DIAGNOSTICS = 8
 _NOT_DIAGNOSTICS = {"iteration", "steps", "seconds", "return", "episodes", "validation", "best"}
-_ENDINGS = {
-    "budget": "spent its budget",
-    "target": "confirmed its target",
-    "converged": "converged",
-    "interrupted": "was interrupted",
+ENDINGS = {
+    "budget": "The budget is spent",
+    "target": "The target is confirmed",
+    "converged": "Training has converged",
+    "stalled": "Training has stalled",
+    "interrupted": "Interrupted",
 }
 
 
@@ -43,7 +44,7 @@ def run_page(record: Mapping[str, Any], result: Mapping[str, Any], history: Rows
     ]
     return Page(
         f"{result['chosen']} on {task['label']}",
-        _answer(result),
+        [*headline(result), *result["notes"]],
         [
             Section("Learning", charts=curves),
             Section("Result", tables=[Table.of_pairs(facts)]),
@@ -53,15 +54,14 @@ def run_page(record: Mapping[str, Any], result: Mapping[str, Any], history: Rows
     )
 
 
-def _answer(result: Mapping[str, Any]) -> list[str]:
-    error = result["return_std"] / math.sqrt(result["episodes"])
-    failed = f" Of those episodes, {result['failure_rate']:.0%} failed." if result["failure_rate"] else ""
+def headline(result: Mapping[str, Any]) -> list[str]:
+    """From a run's summary."""
+    interval = Interval(*(result[name] for name in ("return", "return_low", "return_high")))
+    failures = f", of which {result['failure_rate'] * 100:.3g}% failed" if result["failure_rate"] else ""
     return [
-        f"The policy returns {show(result['return'])} (standard error {error:.2g}) on {result['episodes']} episodes "
-        f"never used to train or select it.{failed}",
-        f"The run {_ENDINGS.get(result['stopped'], 'ended')} after {result['steps']:,} steps and "
-        f"{result['seconds']:.1f} s. Evaluation took {result['evaluation_steps']:,} more steps.",
-        *result["notes"],
+        f"{ENDINGS[result['stopped']]} after {result['steps']:,} steps ({result['evaluation_steps']:,} more for "
+        f"evaluation) and {result['seconds']:.1f} s.",
+        f"Return {interval:.6g} on {result['episodes']:,} fresh episodes{failures}.",
     ]
 
 

@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import gymnasium
 
-from steepest.core.batch import Episodes
 from steepest.core.errors import SteepestError, unknown
+from steepest.core.objective import Outcomes
 from steepest.core.trees import Array
 from steepest.policy.actors.base import Actor
 from steepest.policy.policy import Policy
@@ -183,7 +183,7 @@ class Task(abc.ABC):
         """Exact facts about a policy that a run on this task should report."""
         return {}
 
-    def notes(self, episodes: Episodes) -> list[str]:
+    def notes(self, episodes: Outcomes) -> list[str]:
         """What every result from these episodes must say."""
         traits, notes = self.traits, []
         if traits.guard and (length := int(episodes.lengths.max())) in (traits.guard, traits.longest):

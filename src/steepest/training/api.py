@@ -25,6 +25,7 @@ from steepest.tasks.resolve import TaskLike, resolve
 from steepest.tasks.stored import check_same_start, check_same_task, checked_identity, from_record
 from steepest.training import migration
 from steepest.training.folder import CHECKPOINT, RECORD, START, RunFolder, refuse_taken
+from steepest.training.interruption import stop_signals
 from steepest.training.loop import Callback, Trainer
 from steepest.training.run import Run
 
@@ -170,7 +171,7 @@ def _gpu_unless(cluster: Any) -> Callable[[], bool]:
 def _trainer(
     recipe: Recipe, planned: Plan, workers: int | None, cluster: Any, began: float, identity: Any = None
 ) -> Iterator[Trainer]:
-    with one_blas_thread(), _rollouts(recipe, planned, workers, cluster) as rollouts:
+    with stop_signals(), one_blas_thread(), _rollouts(recipe, planned, workers, cluster) as rollouts:
         yield Trainer(recipe, planned, rollouts, began, identity)
 
 

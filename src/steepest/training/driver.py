@@ -81,7 +81,7 @@ class EpisodeBudget:
     """
 
     def __init__(self, task: Task, episodes: int) -> None:
-        self.episodes, self._horizon = episodes, task.horizon
+        self.episodes, self._most = episodes, task.max_steps
         self.longest = task.horizon if task.time_limited else 1
 
     @property
@@ -89,7 +89,7 @@ class EpisodeBudget:
         return self.episodes * self.longest
 
     def limit(self, remaining: int) -> int:
-        return min(self._horizon, remaining // self.episodes)
+        return min(self._most, remaining // self.episodes)
 
     def note(self, episodes: Episodes) -> None:
         self.longest = max(self.longest, int(episodes.lengths.max()))

@@ -10,6 +10,7 @@ from steepest.core import seeds, trees
 from steepest.core.batch import Batch
 from steepest.core.runtime import jax_scope, jit
 from steepest.core.trees import Array
+from steepest.evaluation.endings import check_steps
 from steepest.methods.learner import Info, Learner
 from steepest.methods.learner_settings import LearnerMethod
 from steepest.methods.registry import implementation
@@ -109,6 +110,7 @@ class BatchDriver(LearnerDriver):
         else:
             batch, faults = rollouts.collect(learner.network, self._acting, noise, episode_seeds)
             info = self._learn(batch, rng, progress)
+        check_steps(rollouts.task, batch, bool(faults))
         self._running, returns = self._running.add(batch)
         level, promise = self._running.outlook(rollouts.task.horizon, rollouts.task.termination == "failure")
         ends_early = self._running.has_terminations
@@ -173,6 +175,7 @@ class EpisodeDriver(LearnerDriver):
         )
         assert episodes.trajectories is not None
         self._budget.note(episodes)
+        check_steps(self._rollouts.task, episodes.trajectories, bool(episodes.faults))
         # A few padded lengths keep both the padding and the number of compilations small.
         steps = horizon
         while steps // 4 >= max(episodes.lengths.max(), 16):
@@ -206,5 +209,5 @@ def _collect_and_update(
 ) -> tuple[Any, compiled.Slots, Info, Batch, compiled.Faults]:
     slots, batch, faults = compiled.collect(plant, learner.network, slots, learner.acting(state), noise, episode_seeds)
     state, info = learner.update(state, batch, seed, progress)
-    outcomes = batch._replace(observation=None, action=None, next_observation=None, age=None, valid=None)
+    outcomes = batch._replace(observation=None, action=None, next_observation=None, valid=None)
     return state, slots, info, outcomes, faults

@@ -1,10 +1,11 @@
 """The training loop."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,8 +21,10 @@ from steepest.policy.actors.base import Weights
 from steepest.policy.policy import FILE_NAME, Policy
 from steepest.rollouts import Rollouts
 from steepest.training import migration
+from steepest.training.centring import centred, first_observation
+from steepest.training.conclusion import has_learnt, missed_target, nothing_learnt
 from steepest.training.driver import Candidate, Driver, open_driver
-from steepest.training.folder import CHECKPOINT, RunFolder, versions
+from steepest.training.folder import CHECKPOINT, HISTORY, RunFolder, versions
 from steepest.training.interruption import interruption
 from steepest.training.run import Row, Run
 from steepest.training.schedule import Schedule
@@ -49,12 +52,15 @@ class Trainer:
         """`identity` is the task's as first stored, when a run goes on."""
         self._recipe, self._plan, self._rollouts, self._began, self._identity = recipe, plan, rollouts, began, identity
         self._inherited: dict[str, Weights] = {}
-        self._schedule = Schedule(plan.stages, functools.partial(_driver, recipe, rollouts, self._inherited))
+        normalises = any(getattr(stage.method, "normalise", False) for stage in plan.stages)
+        seen = first_observation(rollouts.task) if normalises else None
+        self._schedule = Schedule(plan.stages, functools.partial(_driver, recipe, rollouts, seen, self._inherited))
         self._validator = Validator(rollouts, plan.validation, recipe.seed, recipe.target, recipe.validate_every)
         self._progress, self._about = Progress(), recipe.task.about()
         self.history: list[Row] = []
         self._saved_best: Candidate | None = None
         self._first_versions: dict[str, str] = {}
+        self._unsaved: dict[str, str] = {}
 
     @functools.cached_property
     def record(self) -> dict[str, Any]:
@@ -86,10 +92,9 @@ class Trainer:
             self._saved_best = None
             if folder and stopped:
                 self._save(folder)
-            elif folder:
-                self._save_best(folder)
             run = self._result("target" if validator.state.confirmed else stopped or "interrupted", folder)
             if folder:
+                run.policy.save(folder.path / FILE_NAME)
                 folder.write_result(self.record, run)
             return run
 
@@ -141,40 +146,50 @@ class Trainer:
         self._progress.first_fault = self._progress.first_fault or min(faults, default=None)
 
     def _policy(self, candidate: Candidate) -> Policy:
-        return Policy(candidate.actor, candidate.weights, self._about)
+        observed = self._validator.state.observed
+        return Policy(candidate.actor, candidate.weights, self._about | ({"observed": observed} if observed else {}))
 
     def _result(self, stopped: str, folder: RunFolder | None) -> Run:
-        best, progress, task = self._validator.best, self._progress, self._rollouts.task
-        validated = self._validator.best_return
+        recipe, validator, progress = self._recipe, self._validator, self._progress
+        best, validated = validator.best, validator.best_return
         assert best is not None and validated is not None
-        episodes = self._validator.score(best)
-        self._note_faults([*episodes.faults])
-        notes = list(progress.notes)
+        score, policy = validator.score(best, progress.steps), self._policy(best)
+        start = recipe.policy.weights if isinstance(recipe.policy, Policy) else None
+        facts = recipe.task.assess(policy)
+        self._note_faults([])
+        notes = [*progress.notes, *self._unsaved.values(), *self._rollouts.task.notes(score)]
         if progress.faults:
             notes.append(
                 f"{progress.faults:,} episodes gave a number that was not finite, and counted as failures. "
                 f"The first: {progress.first_fault}."
             )
-        notes += task.notes(episodes)
-        policy = self._policy(best)
+        is_judged = stopped in ("budget", "converged")
+        learnt = not is_judged or has_learnt(validator, score, start)
+        notes += [] if learnt else [nothing_learnt(score, start is not None)]
+        if is_judged and recipe.target is not None:
+            notes.append(missed_target(recipe.target, score, validator.state.barred))
+        if stopped == "converged" and not ((learnt or start) and facts.get("stable", True)):
+            stopped = "stalled"
         overhead = progress.overhead_steps + self._rollouts.overhead_steps
         return Run(
             policy=policy,
             last_policy=self._policy(self._schedule.candidate()),
-            score=float(episodes.returns.mean()),
-            returns=episodes.returns,
-            failure_rate=float(episodes.failed.mean()),
+            score=score.mean,
+            returns=score.returns,
+            failure_rate=float(score.failed.mean()),
             validated=validated,
             steps=progress.steps,
-            evaluation_steps=self._validator.steps + episodes.steps + overhead,
+            evaluation_steps=validator.steps + overhead,
             seconds=self._seconds,
             history=self.history,
             method=self._recipe.method.name,
             description=self._plan.describe(self._recipe, self._schedule.begun),
             chosen=best.method,
             stopped=stopped,
+            target=recipe.target,
+            learnt=learnt,
             path=self._rollouts.path,
-            facts=self._recipe.task.assess(policy),
+            facts=facts,
             notes=notes,
             out=folder.path if folder else None,
             plan=self._plan.to_json(),
@@ -188,15 +203,23 @@ class Trainer:
         header["versions"] = versions() | self._first_versions  # A race loads JAX only when it needs it.
         history = np.frombuffer(json.dumps(self.history).encode(), np.uint8)
         arrays = trees.flatten({"schedule": self._schedule.snapshot(), "best": best, "history": history})
-        storage.write_arrays(folder.path / CHECKPOINT, "checkpoint", header, arrays)
-        folder.write_history(self.history)
-        self._save_best(folder)
+        leader = self._validator.best
+        if leader and leader is not self._saved_best:  # First, since a full disk may still have room for it.
+            self._policy(leader).save(folder.path / FILE_NAME)
+            self._saved_best = leader
+        with self._dispensable(CHECKPOINT, "A resume goes on from the last checkpoint that was written."):
+            storage.write_arrays(folder.path / CHECKPOINT, "checkpoint", header, arrays)
+        with self._dispensable(HISTORY, "If it is open in another program, close that; a resume writes it again."):
+            folder.write_history(self.history)
 
-    def _save_best(self, folder: RunFolder) -> None:
-        best = self._validator.best
-        if best and best is not self._saved_best:
-            self._policy(best).save(folder.path / FILE_NAME)
-            self._saved_best = best
+    @contextlib.contextmanager
+    def _dispensable(self, name: str, advice: str) -> Iterator[None]:
+        """A file that cannot be written must not cost the run. The result says so, unless a later try succeeds."""
+        self._unsaved.pop(name, None)
+        try:
+            yield
+        except SteepestError as error:
+            self._unsaved[name] = f"{error} {advice}"
 
     def restore(self, header: Mapping[str, Any], arrays: Mapping[str, Array], is_ours: bool) -> None:
         """`is_ours` says that this release wrote the checkpoint."""
@@ -222,9 +245,10 @@ class Trainer:
             progress.notes += [note for note, holds in notes.items() if holds and note not in progress.notes]
 
 
-def _driver(recipe: Recipe, rollouts: Rollouts, inherited: Mapping[str, Weights], stage: Stage) -> Driver:
+def _driver(recipe: Recipe, rollouts: Rollouts, seen: Array, inherited: Mapping[str, Weights], stage: Stage) -> Driver:
     """`inherited` has the last policy of each stage that another release began."""
     start = recipe.start(stage.policy)
+    start = start if seen is None else centred(start, seen)
     if (last := inherited.get(stage.role)) and last.params.shape == start.weights.params.shape:
         start = start._replace(weights=last)
     return open_driver(stage.method, start, rollouts, recipe.seed)

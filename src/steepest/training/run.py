@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from steepest.core.statistics import Interval, mean_interval
 from steepest.core.trees import Array
 from steepest.policy.policy import Policy
 
@@ -22,8 +23,10 @@ class Run:
         steps: Simulator steps that influenced training; `evaluation_steps` counts all the others.
         history: A row for each iteration.
         method: The method asked for. `chosen` is the one whose policy this is.
-        description: What ran, in words, such as the methods and policies that `auto` raced.
-        stopped: Why it ended: "budget", "target", "converged" or "interrupted".
+        description: What ran, in words: each method that took steps, with its policy.
+        stopped: Why it ended: "budget", "target", "converged", "stalled" or "interrupted".
+        target: The one that was asked for, if any.
+        learnt: False if the policy turned out no better than the one that the run began with.
         path: The rollout path that ran.
         facts: Exact results, where the task allows them.
         notes: What the user should know, such as episodes that were not finite.
@@ -44,6 +47,8 @@ class Run:
     chosen: str
     description: str
     stopped: str
+    target: float | None
+    learnt: bool
     path: str
     facts: dict[str, Any]
     notes: list[str]
@@ -53,11 +58,26 @@ class Run:
     def __repr__(self) -> str:
         return f"Run(score={self.score:.6g}, steps={self.steps}, method={self.chosen!r}, stopped={self.stopped!r})"
 
+    @property
+    def interval(self) -> Interval:
+        """The score, and the ends of its 95% interval."""
+        return mean_interval(self.returns)
+
     def summary(self) -> dict[str, Any]:
         """The result as JSON values."""
-        plain = ("steps", "evaluation_steps", "seconds", "method", "chosen", "stopped", "path", "failure_rate")
+        plain = (
+            "steps",
+            "evaluation_steps",
+            "seconds",
+            "method",
+            "chosen",
+            "stopped",
+            "learnt",
+            "path",
+            "failure_rate",
+        )
         return {
-            "return": self.score,
+            **self.interval.columns("return"),
             "return_std": float(self.returns.std(ddof=1)),
             "episodes": len(self.returns),
             **{name: getattr(self, name) for name in plain},

@@ -30,6 +30,7 @@ class RunningReturns(NamedTuple):
     def add(self, batch: Batch) -> tuple["RunningReturns", Array]:
         """These after a batch, and the returns of the whole episodes that ended in it."""
         running, shortened, returns = self.running.copy(), self.shortened.copy(), [np.zeros(0)]
+        running[batch.age[0] == 0] = 0.0  # An episode that could not be replayed has begun again.
         total, begun = np.zeros((2, len(running)))  # The batch's rewards so far, and before each slot's episode.
         for reward, terminated, ends in zip(
             batch.reward, batch.terminated, batch.terminated | batch.truncated, strict=True

@@ -1,5 +1,6 @@
 """Driving a search: each generation is scored as one batch of episodes."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from steepest.core import objective, seeds, trees
 from steepest.core.batch import Episodes, Moments
 from steepest.core.trees import Array
 from steepest.estimators.score import recent_average
+from steepest.evaluation.endings import check_episodes
 from steepest.methods.registry import implementation
 from steepest.methods.search.base import Search
 from steepest.methods.search.noise import next_rounds
@@ -35,6 +37,7 @@ class SearchDriver(Driver):
         self._copies = 1 if rollouts.groups_episodes and not actor.is_users else self._scenarios
         self._moments = normaliser.empty(len(start.weights.gain))
         self._rounds, self._first_pay, self._average = 1.0, math.nan, self._search.x
+        self._cleared = -math.inf
 
     @property
     def cost(self) -> int:
@@ -83,20 +86,29 @@ class SearchDriver(Driver):
         weights = weights._replace(params=np.repeat(weights.params, self._copies, axis=0))
         rounds: list[Episodes] = []
         while len(rounds) < round(self._rounds) and self.fits(remaining):
+            scenarios, limit = np.tile(seeds.draw(rng, self._scenarios), len(points)), self._budget.limit(remaining)
             played = self._rollouts.play(
                 self._start.actor,
                 weights,
-                np.tile(seeds.draw(rng, self._scenarios), len(points)),
+                scenarios,
                 seeds.Purpose.SEARCH,
-                limit=self._budget.limit(remaining),
+                limit=limit,
                 measure=self._settings.normalise,
             )
+            replay = functools.partial(self._replay, points, scenarios)
+            self._cleared = check_episodes(self._rollouts.task, played, replay, self._cleared)
             self._budget.note(played)
             self._note_inputs(played)
             rounds.append(played)
             remaining -= played.steps
         joined: dict[str, Array] = {name: np.hstack([getattr(part, name) for part in rounds]) for name in _OUTCOMES}
         return Episodes(**joined, faults=sum((part.faults for part in rounds), ()))
+
+    def _replay(self, points: Array, scenarios: Array, chosen: Array) -> Episodes:
+        weights = self._weights(points[chosen // self._scenarios])
+        again = self._rollouts.play(self._start.actor, weights, scenarios[chosen], seeds.Purpose.SEARCH, record=True)
+        self._rollouts.overhead_steps += again.steps
+        return again
 
     def _note_inputs(self, episodes: Episodes) -> None:
         """Candidates that run away must not set the inputs' scale, so only the better half count.

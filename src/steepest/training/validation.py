@@ -1,21 +1,23 @@
 """Choosing the policy to deliver, and confirming a target. Nothing here feeds back into training."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from steepest.core import seeds, trees
 from steepest.core.batch import Episodes
-from steepest.core.objective import Objective, Rank
+from steepest.core.objective import Objective, Outcomes
 from steepest.core.seeds import Purpose
+from steepest.core.statistics import mean_interval
 from steepest.core.trees import Array
 from steepest.planning.plan import Validation
 from steepest.planning.recipe import Recipe
-from steepest.policy import shapes
+from steepest.policy import normaliser, shapes
 from steepest.policy.actors.base import Weights
 from steepest.rollouts import Rollouts
+from steepest.rollouts.pieces import join_episodes
 from steepest.training.driver import Candidate, Report
 from steepest.training.migration import known
 
@@ -28,7 +30,9 @@ _SCREEN_SPACING = 0.05  # Of the steps so far: late in a run, a policy changes s
 _NEAR = 0.1
 _MOST_ROUNDS_FOR_TRIES = 8
 _FORGIVING = 0.3  # At each check, the worst return remembered moves this far toward the latest mean.
-_KEPT = ("champion", "challenger")
+_KEPT = ("champion", "challenger", "score")
+_SCORE_EPISODES, _AMPLE_EPISODES = 10, 30  # Fewer than the second can look steady by luck.
+_SCORE_PRECISION = 0.02  # Of the mean: the half-width of an interval that needs no more episodes.
 
 
 class Scored(NamedTuple):
@@ -62,6 +66,11 @@ class State:
     mark: float | None = None
     marked_at: int = 0
     judged_at: int = 0  # The mark could last have moved then: only a full validation moves it.
+    screen_mark: list[float] | None = None  # The failures and the mean of the last screen that was a real advance.
+    screen_marked_at: int = 0
+    scores: int = 0  # Closing scores that fell short of a target which had seemed confirmed.
+    barred: bool = False  # Whether failures alone have kept a policy from being confirmed.
+    observed: dict[str, list[float]] | None = None  # Where a Controller's observations lay in the closing score.
 
 
 class Validator:
@@ -74,6 +83,7 @@ class Validator:
         self.state, self._rank = State(), Objective().rank
         self._champion: Scored | None = None  # The best on the full set.
         self._challenger: Scored | None = None  # The best screened since the last full validation.
+        self._score: Scored | None = None  # The closing score that upheld the target.
         self.faults: list[str] = []
 
     @property
@@ -109,15 +119,18 @@ class Validator:
         state.first = screened.mean if state.first is None else state.first
         worst = screened.mean if state.worst is None else state.worst
         state.worst = min(worst + _FORGIVING * (screened.mean - worst), float(episodes.returns.min()))
-        confirmed = (
-            self._target is not None and self._rank(screened) >= Rank((0, 0), self._target) and self._confirm(candidate)
-        )
+        self._mark_screen(screened)
+        confirmed = self._target is not None and self._passes(screened) and self._confirm(candidate)
         state.screen_cost, state.screened_at, state.credit_at_screen = state.steps - before, steps, state.credit
         # A policy that the user started from gives way only to one that beats it on the full set.
         if confirmed and not (self._champion and self._champion.steps == 0):
-            self._champion, self._challenger, state.confirmed = screened, None, True
+            if self._upholds(candidate, steps):
+                self._champion, self._challenger = screened, None
+            elif thorough:
+                self._promote(screened)
         elif confirmed or thorough:
-            state.confirmed = self._promote(screened) and bool(confirmed)
+            if self._promote(screened) and confirmed:
+                self._upholds(candidate, steps)
         elif not self._challenger or self._rank(screened) >= self._rank(self._challenger):
             self._challenger = screened
         share = _FULL_SHARE if self._target is None else _FULL_SHARE_WITH_TARGET
@@ -133,16 +146,41 @@ class Validator:
         return screened.mean
 
     def has_converged(self, patience: int) -> bool:
-        """No real advance for `patience` steps, nor for the last 40% of the run."""
+        """No real advance for `patience` steps, nor for the last 40% of the run, and no failure left to mend.
+
+        Full validations are too rare to show a steady climb, so screens must have stopped advancing as well.
+        """
         state, steps = self.state, self.state.judged_at
         has_moved = state.mark is not None and (state.mark != state.first or steps > 4 * patience)
-        return has_moved and steps - state.marked_at > max(patience, 0.4 * steps)
+        idle = steps - max(state.marked_at, state.screen_marked_at)
+        is_safe = self._champion is not None and not self._champion.failed.any()
+        return has_moved and is_safe and idle > max(patience, 0.4 * steps)
 
-    def score(self, candidate: Candidate) -> Episodes:
-        """Fresh episodes, never used to train or to select."""
-        count = self._screen_size if self._rollouts.task.cheap else max(self.state.size * 5 // 8, 4)
-        episode_seeds = seeds.draw(seeds.generator(self._seed, Purpose.SCORE), count)
-        return self._rollouts.play(candidate.actor, candidate.weights, episode_seeds, Purpose.SCORE)
+    def score(self, candidate: Candidate, steps: int, is_confirmed: bool = False) -> Scored:
+        """Fresh episodes, until their mean is precise or they have cost a fair part of the training `steps`."""
+        if self.state.confirmed and self._score:
+            return self._score
+        rng, actor = self._score_generator(), candidate.actor
+        allowance = max(min(steps, 20_000), steps // 10) * self._sizes.discount
+        rounds = []
+        while True:
+            rounds.append(self._play(candidate, seeds.draw(rng, self._score_size), Purpose.SCORE, actor.is_users))
+            played = join_episodes(rounds)
+            count, (mean, low, _) = len(played.returns), mean_interval(played.returns)
+            is_precise = mean - low <= _SCORE_PRECISION * abs(mean) and (is_confirmed or count >= _AMPLE_EPISODES)
+            is_enough = count >= _SCORE_EPISODES or np.ptp(played.returns) == 0
+            if is_enough and (is_precise or played.steps >= allowance):
+                break
+        if played.inputs and np.isfinite((seen := normaliser.pool(np, played.inputs)).variance).all():
+            self.state.observed = {"mean": seen.mean.tolist(), "spread": np.sqrt(seen.variance).tolist()}
+        return Scored(candidate, steps, *played[:3])
+
+    def rounds_beside(self, candidate: Candidate, score: Scored) -> Iterator[Episodes]:
+        """On the first round of the scenarios of `score`, and then on all of them."""
+        rng, size, measure = self._score_generator(), self._score_size, candidate.actor.is_users
+        rounds = (self._play(candidate, seeds.draw(rng, size), Purpose.SCORE, measure) for _ in score.returns[::size])
+        yield (first := next(rounds))
+        yield join_episodes([first, *rounds])
 
     def snapshot(self, start: Any) -> tuple[dict[str, Any], dict[str, Array]]:
         """A candidate's actor is stored as its shape, or as None if it is that of the policy `start`."""
@@ -156,14 +194,24 @@ class Validator:
 
     def restore(self, state: Mapping[str, Any], arrays: Mapping[str, Array], recipe: Recipe) -> None:
         self.state = known(State, state)
+        kept: dict[str, Scored] = {}
         for name in _KEPT:
             if own := trees.branch(arrays, name):
                 method, shape = state["kept"][name]["method"], state["kept"][name]["policy"]
                 actor, weights = recipe.actor(shape and shapes.from_json(shape)), trees.branch(own, "candidate")
                 outcomes = (own[field] for field in Scored._fields[2:])
-                setattr(
-                    self, f"_{name}", Scored(Candidate(method, actor, Weights(**weights)), int(own["steps"]), *outcomes)
-                )
+                kept[name] = Scored(Candidate(method, actor, Weights(**weights)), int(own["steps"]), *outcomes)
+        self._champion, self._challenger, self._score = map(kept.get, _KEPT)
+        if self.state.confirmed and self._champion and not self._score:  # Another release did not check this.
+            self.state.confirmed = False
+            self._upholds(*self._champion[:2])
+
+    def _score_generator(self) -> np.random.Generator:
+        return seeds.generator(self._seed, Purpose.SCORE, *[self.state.scores][: self.state.scores])
+
+    @property
+    def _score_size(self) -> int:
+        return max(self.state.size * 5 // 8, 4) if self._sizes.round_eighths else self._screen_size
 
     @property
     def _common(self) -> Array:
@@ -189,14 +237,38 @@ class Validator:
         state.judged_at = state.screened_at
         if champion and self._rank(scored) <= self._rank(champion):
             return False
-        if champion is None or self._rank(scored).safety > self._rank(champion).safety or self._is_advance(scored.mean):
+        if (
+            champion is None
+            or self._rank(scored).safety > self._rank(champion).safety
+            or self._is_advance(scored.mean, state.mark)
+        ):
             state.mark, state.marked_at = scored.mean, scored.steps
         self._champion = scored
         return True
 
-    def _is_advance(self, mean: float) -> bool:
-        first, mark = self.state.first or 0.0, self.state.mark or 0.0
-        return mean - mark > 0.01 * min(abs(mean - first), abs(mean))
+    def _is_advance(self, mean: float, mark: float | None) -> bool:
+        return mean - (mark or 0.0) > 0.01 * min(abs(mean - (self.state.first or 0.0)), abs(mean))
+
+    def _mark_screen(self, screened: Scored) -> None:
+        state, failures = self.state, int(screened.failed.sum())
+        fewest, mark = state.screen_mark or (np.inf, None)
+        if failures < fewest or (failures == fewest and self._is_advance(screened.mean, mark)):
+            state.screen_mark, state.screen_marked_at = [failures, screened.mean], screened.steps
+
+    def _passes(self, outcomes: Outcomes) -> bool:
+        """Whether these episodes meet the target, with no failure."""
+        safety, value = self._rank(outcomes)
+        is_above = self._target is not None and value >= self._target
+        self.state.barred |= is_above and safety != (0, 0)
+        return is_above and safety == (0, 0)
+
+    def _upholds(self, candidate: Candidate, steps: int) -> bool:
+        """A target is only confirmed if the closing score agrees. Otherwise it is spent, and the run goes on."""
+        score = self.score(candidate, steps, is_confirmed=True)
+        self.state.confirmed = self._target is not None and self._rank(score).value >= self._target
+        self.state.scores += not self.state.confirmed
+        self._score = score if self.state.confirmed else None
+        return self.state.confirmed
 
     def _confirm(self, candidate: Candidate) -> bool:
         """Whether new episodes put the mean two standard errors above the target, with no failure.
@@ -204,7 +276,7 @@ class Validator:
         A policy that sometimes falls looks steady until it does. So the episodes go on, up to a limit, until the
         margin would also absorb one as bad as the worst seen lately. And each try must show more than the last.
         """
-        state, target, returns = self.state, self._target, np.zeros(0)
+        state, target, rounds = self.state, self._target, []
         assert target is not None and state.worst is not None
         state.confirmations += 1
         rng = seeds.generator(self._seed, Purpose.CONFIRM, state.confirmations)
@@ -212,18 +284,18 @@ class Validator:
         count = max(eighths * state.size // 8, 2) if eighths else self._screen_size
         least = min(2 + state.confirmations, _MOST_ROUNDS_FOR_TRIES, most)
         for played in range(1, most + 1):
-            episodes = self._play(candidate, seeds.draw(rng, count), Purpose.CONFIRM)
-            returns = np.append(returns, episodes.returns)
+            rounds.append(self._play(candidate, seeds.draw(rng, count), Purpose.CONFIRM))
+            returns = (episodes := join_episodes(rounds)).returns
             state.worst = min(state.worst, float(returns.min()))
             margin = returns.mean() - 2 * returns.std(ddof=1) / np.sqrt(len(returns)) - target
-            if episodes.failed.any() or returns.mean() < target or (played >= least and margin < 0):
+            if not self._passes(episodes) or (played >= least and margin < 0):
                 return False
             if played >= least and margin >= (returns.mean() - state.worst) / (len(returns) + 1):
                 break
         return True
 
-    def _play(self, candidate: Candidate, episode_seeds: Array, purpose: Purpose) -> Episodes:
-        episodes = self._rollouts.play(candidate.actor, candidate.weights, episode_seeds, purpose)
+    def _play(self, candidate: Candidate, episode_seeds: Array, purpose: Purpose, measure: bool = False) -> Episodes:
+        episodes = self._rollouts.play(candidate.actor, candidate.weights, episode_seeds, purpose, measure=measure)
         self.state.steps += episodes.steps
         self.faults += episodes.faults
         return episodes

@@ -31,6 +31,7 @@ from steepest.planning.start import interpret
 from steepest.tasks.base import Task
 from steepest.tasks.linear.system import LinearSystem
 from steepest.tasks.resolve import resolve
+from steepest.training.interruption import stop_signals
 
 Progress: TypeAlias = Callable[[Key, Outcome, int, int], object]
 
@@ -80,7 +81,7 @@ def compare(
     cores = cores_for(workers)
     entries = None if methods is None else entries_for(methods)
     resolved = _resolve_all(tasks, env_args)
-    with contextlib.nullcontext() if out is None else ComparisonFolder(Path(out)) as folder:
+    with stop_signals(), contextlib.nullcontext() if out is None else ComparisonFolder(Path(out)) as folder:
         terms, runnable = _agree(resolved, entries, seeds, asked, folder)
         levels = {label: _levels(references, label, resolved[label], own) for label, own in terms.tasks.items()}
         outcomes = folder.read_outcomes(terms) if folder else {}

@@ -72,6 +72,8 @@ def _from_file(path: Path, changes: dict[str, Any], ignored: list[str]) -> Linea
     for name, mark in marks.items():
         if arguments.setdefault("continuous", mark == 0) != (mark == 0):
             raise SteepestError(f"{name} = {mark} contradicts continuous = {arguments['continuous']}.")
+    if is_toml and "dt" not in arguments:  # This format's default, and a continuous system would have a sample time.
+        arguments.setdefault("continuous", False)
     for key in (key for key in "ABQR" if key not in arguments):
         advice = (
             f"If its {key.lower()} is that matrix, give --env-arg {key}={key.lower()}."

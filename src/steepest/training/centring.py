@@ -1,0 +1,24 @@
+"""A fresh policy's first normaliser."""
+
+import contextlib
+
+import numpy as np
+
+from steepest.core.batch import OVERFLOW
+from steepest.core.trees import Array
+from steepest.planning.start import Start
+from steepest.tasks.base import Task
+
+_FAR = 100.0  # Further from zero, an input that is not centred drives the first actions to their bounds, or beyond.
+
+
+def first_observation(task: Task) -> Array:
+    with contextlib.closing(task.fastest(allow_jax=False).simulations(1, threads=1)) as simulations:
+        return simulations.reset(np.zeros(1, int), np.zeros(1, np.uint64))
+
+
+def centred(start: Start, observation: Array) -> Start:
+    """With each input that starts far from zero measured from there, until the first batch gives its moments."""
+    (inputs,) = start.actor.inputs(np, observation, start.actor.blank(np, 1))
+    centre = np.where((np.abs(inputs) > _FAR) & (np.abs(inputs) < OVERFLOW), inputs, 0.0)
+    return start._replace(weights=start.weights._replace(centre=centre))

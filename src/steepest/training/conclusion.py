@@ -1,0 +1,46 @@
+"""What may be said of a finished run."""
+
+import numpy as np
+
+from steepest.core.batch import Episodes
+from steepest.core.objective import Objective
+from steepest.evaluation import paired
+from steepest.policy.actors.base import Weights
+from steepest.training.validation import Scored, Validator
+
+
+def has_learnt(validator: Validator, score: Scored, start: Weights | None) -> bool:
+    """Whether the delivered policy beats the user's `start` or, without one, a policy that is all zeros."""
+    delivered = score.candidate.weights
+    untrained = start or delivered._replace(params=np.zeros_like(delivered.params))
+    if np.array_equal(delivered.params, untrained.params):
+        return False
+    for before in validator.rounds_beside(score.candidate._replace(weights=untrained), score):
+        after = Episodes(*(field[: len(before.returns)] for field in score[2:]), before.cut)
+        # A few episodes cannot prove even a plain gain, so one that outweighs its own spread will do.
+        gains, ranks = after.returns - before.returns, [Objective().rank(each) for each in (after, before)]
+        if (gains.mean() > gains.std() and ranks[0] > ranks[1]) or paired.verdict(after, before) == "better":
+            return True
+    return False
+
+
+def nothing_learnt(score: Scored, is_warm: bool) -> str:
+    if is_warm:
+        return (
+            f"On {len(score.returns)} episodes, the result is not clearly better than the policy that it started from."
+        )
+    return (
+        f"The run learnt nothing: on {len(score.returns)} episodes, its policy is no better than an untrained one. "
+        "Try another method, or a reward that shows the way to the goal."
+    )
+
+
+def missed_target(target: float, score: Scored, was_barred: bool) -> str:
+    """`was_barred` says that failures alone have kept a policy from being confirmed."""
+    if score.mean < target:
+        return f"The target of {target:g} was missed."
+    if was_barred or score.failed.any():
+        return (
+            f"The return is above the target of {target:g}, but failures kept it from being confirmed: none may fail."
+        )
+    return f"The return is above the target of {target:g}, but by too little for the episodes played to confirm it."
