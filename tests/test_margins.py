@@ -63,11 +63,14 @@ def agree(found, loop, index=0, side=""):
             assert getattr(found, name + side)[index] == pytest.approx(value, rel=3e-3), name
 
 
-def servo(model, delay=0, set_point=lambda t: 1.0 * (t > 1), limit=3.0):
-    """A linear model with a delay, noise, clocks, a load step, an uncertain gain and an observed set point."""
+def servo(model, delay=0, set_point=lambda t: 1.0 * (t > 1), uncertain=False, noisy=False):
+    """A linear model with a delay, clocks, a load step, a running total and an observed set point."""
+
+    def noise(key):
+        return jax.random.normal(key) if noisy else 0
 
     def reset(key):
-        gain = jax.random.uniform(key, minval=0.8, maxval=1.2)
+        gain = jax.random.uniform(key, minval=0.8, maxval=1.2) if uncertain else 1.0
         return {
             "x": jnp.zeros(model.nstates),
             "line": jnp.zeros(delay + 1),
@@ -79,14 +82,14 @@ def servo(model, delay=0, set_point=lambda t: 1.0 * (t > 1), limit=3.0):
 
     def step(s, u, key):
         line = jnp.append(u, s["line"][:-1])
-        x = model.A @ s["x"] + model.B[:, 0] * (s["gain"] * line[-1] + 0.1 * (s["k"] > 60) + jax.random.normal(key) / 9)
+        x = model.A @ s["x"] + model.B[:, 0] * (s["gain"] * line[-1] + 0.1 * (s["k"] > 60) + noise(key) / 9)
         moved = {"x": x, "line": line, "t": s["t"] + DT, "k": s["k"] + 1, "used": s["used"] + u**2}
         return s | moved, -((set_point(s["t"]) - model.C[0] @ x) ** 2), False
 
     def observe(s, key):
-        return {"r": set_point(s["t"]), "y": model.C[0] @ s["x"] + 0.01 * jax.random.normal(key)}
+        return {"r": set_point(s["t"]), "y": model.C[0] @ s["x"] + 0.01 * noise(key)}
 
-    return steepest.Plant(reset, step, box(limit), 120, observe, dt=DT)
+    return steepest.Plant(reset, step, box(3.0), 120, observe, dt=DT)
 
 
 def pid(p, seen, memory):
@@ -116,7 +119,7 @@ def states(policy, task, name, episodes):
 
 
 LAG = sampled([[-1, 0], [2, -2]], [[1], [0]], [[0, 1]])
-DELAYED, DELAYED_MODEL = servo(LAG, 6), LAG * ct.ss(1 / Z**6)
+DELAYED, DELAYED_MODEL = servo(LAG, 6, uncertain=True, noisy=True), LAG * ct.ss(1 / Z**6)
 
 
 @pytest.mark.parametrize("law", [pid, numpy_pid])
@@ -159,7 +162,7 @@ def test_hard_frequency_responses(a, b, gains):
     task, policy = servo(model), tuned(*gains)
     found = margins(policy, task, episodes=1)
     assert found.stable[0]
-    agree(found, states(policy, task, "gain", 1)[0] * model * pid_model(*gains))
+    agree(found, model * pid_model(*gains))
     assert (found.gain_margin_down < found.gain_margin_up)[0] == (len(a) == 2)
 
 
@@ -226,12 +229,44 @@ def test_a_drive_trains_turning_is_not_a_pole():
     a = np.array([[0, 0, 1, 0], [0, 0, 0, 1], [-9, 9, -1, 0], [9, -9, 0, -1]])
     task, policy = servo(sampled(a, np.eye(4, 1, -2), np.eye(1, 4, 2))), tuned(2, 1, 0)
     twist = sampled([[0, 1, -1], [-9, -1, 0], [9, 0, -1]], np.eye(3, 1, -1), np.eye(1, 3, 1))
-    agree(margins(policy, task, episodes=1), states(policy, task, "gain", 1)[0] * twist * pid_model(2, 1, 0))
+    agree(margins(policy, task, episodes=1), twist * pid_model(2, 1, 0))
 
 
 def test_an_unstable_mode_that_nothing_observes_is_a_pole():
     found = margins(tuned(1, 1, 0), servo(sampled(np.diag([-1, 0.2]), [[1], [1]], [[1, 0]])), episodes=1)
     assert found.spectral_radius[0] == pytest.approx(np.exp(0.2 * DT)) and not found.stable[0]
+
+
+def flow(derivative, start, limit=3.0, set_point=0.0):
+    def observe(x, key):
+        return {"r": set_point, "y": x[0]}
+
+    return steepest.Plant.continuous(
+        lambda key: jnp.array(start), derivative, lambda x, u: -(x[0] ** 2), box(limit), 100, DT, observe=observe
+    )
+
+
+def test_a_band_of_control_too_narrow_for_any_guess_to_hit():
+    task = flow(lambda x, u: [x[1] - x[0], u - x[1]], [5.0, 9], set_point=2.0)
+    agree(
+        margins(tuned(5000, 9, 0), task, 1), sampled([[-1, 1], [0, -1]], [[0], [1]], [[1, 0]]) * pid_model(5000, 9, 0)
+    )
+
+
+def test_a_slow_pole_in_tiny_units_is_kept():
+    task = flow(lambda x, u: [x[1], 1e-9 * (u + 0.2) - x[1]], [1e-9, 0])
+    model = sampled([[0, 1], [0, -1]], [[0], [1]], [[1, 0]]) * pid_model(1, 1e-3, 0)
+    found = margins(tuned(1e9, 1e6, 0), task, 1)
+    assert 1 - found.spectral_radius[0] == pytest.approx(1 - abs(ct.feedback(model).poles()).max(), rel=1e-3)
+
+
+def test_a_second_sample_rate_has_no_margins():
+    def law(p, seen, memory):
+        slow = jnp.where(memory[0] % 10 == 0, -seen["y"], memory[1])
+        return slow - seen["y"], (memory[0] + 1, slow)
+
+    with pytest.raises(steepest.SteepestError, match="second sample rate"):
+        margins(steepest.Controller(law, {}, (0, 0)), flow(lambda x, u: u - x, [1.0]), 1)
 
 
 def ring_buffer():
@@ -249,8 +284,8 @@ def ring_buffer():
     ("make", "reason"),
     [
         (lambda: servo(LAG, set_point=lambda t: 0.01 * t), "changing with time"),
-        (lambda: servo(LAG, set_point=jnp.sin), "changing with time"),
-        (lambda: servo(LAG, set_point=lambda t: 9.0), "saturation"),
+        (lambda: flow(lambda x, u: [u - x[0] + x[1], x[2], -x[1]], [0.0, 1, 0]), "changing with time"),
+        (lambda: flow(lambda x, u: [jnp.cos(x[1]) - x[0], 2 + 0.1 * u], [0.0, 0]), "gait"),
         (ring_buffer, "changing with time"),
     ],
 )
@@ -260,8 +295,8 @@ def test_nothing_is_invented_without_an_equilibrium(make, reason):
 
 
 def test_scenarios_without_margins_are_nan_beside_those_with():
-    task, policy = servo(LAG, set_point=lambda t: 3.1), tuned(1, 1, 0)
-    found, reachable = margins(policy, task, episodes=8), 3 * np.array(states(policy, task, "gain", 8)) > 3
+    task, policy = servo(LAG, set_point=lambda t: 3.1, uncertain=True), tuned(1, 1, 0)
+    found, reachable = margins(policy, task, episodes=8), 3 * np.array(states(policy, task, "gain", 8)) + 0.1 > 3.1
     assert 0 < reachable.sum() < 8 and found.exists.tolist() == found.stable.tolist() == reachable.tolist()
     assert np.isnan(found.phase_margin[~reachable]).all() and np.isfinite(found.worst["phase_margin"])
     assert "saturation" in found.notes[0]

@@ -6,14 +6,12 @@ import numpy as np
 
 from steepest.core.trees import Array
 from steepest.evaluation.margins.loop import Loop, Points
-from steepest.evaluation.margins.structure import NEUTRAL, Structure, block, structures, unobserved
+from steepest.evaluation.margins.structure import NEUTRAL, Structure, block, step_with_drift, structures
 from steepest.policy.actors.base import Weights
 
 NOT_FOUND = "no equilibrium was found, as in a gait or under a steady drift"
 OPEN = "the loop is open at its equilibrium, through saturation, a dead zone or quantisation"
-FORCED = (
-    "the loop has no equilibrium, since it keeps changing with time, as with a ramp, a wave or a second sample rate"
-)
+FORCED = "the loop keeps changing with time, as with a ramp, a wave, a second sample rate or a ring buffer"
 
 _ITERATIONS = 30
 _TOLERANCE = 1e-6  # A network computes in float32.
@@ -33,7 +31,7 @@ class Equilibria:
         nudged = np.clip(params + 0.01 * scale * rng.normal(size=(_PROBES, len(params))), low, high)
         weights, self.driven = weights._replace(params=nudged.astype(params.dtype)), np.ones(u.stop, bool)
         first, last, *_ = loop.play(weights, np.arange(_PROBES, dtype=np.uint64), self.driven)
-        probes = [last, *self._starts(first, last, last.w)]
+        probes = [last, *self._starts(weights, first, last, last.w)]
         probes += [at._replace(w=at.w + 0.3 * rng.normal(size=at.w.shape) * (abs(at.w) + 0.1)) for at in probes[:2]]
         slopes = np.nan_to_num(np.vstack([loop.image(weights, at).jacobian for at in probes]), posinf=1, neginf=1)
         rewarded = slopes[:, -1] / (np.linalg.norm(slopes[:, -1], axis=1, keepdims=True) + 1e-300)
@@ -55,8 +53,13 @@ class Equilibria:
         """
         first, last, mean, varied = self.loop.play(weights, scenarios, self.driven)
         best = _Best(last, ~varied)
-        for attempt, start in enumerate([last, *self._starts(first, last, mean)]):
+        starts = [last, *self._starts(weights, first, last, mean)]
+        for attempt, start in enumerate(starts):
             self._newton(weights, start, np.flatnonzero((attempt < 3) | (best.loops < self._loops)), best)
+        # A high gain saturates everywhere but beside the equilibrium, which a gentle one shares if it integrates.
+        gentle, rows = _Best(last, ~varied), np.flatnonzero(best.loops < self._loops)
+        self._newton(weights, starts[1]._replace(params=last.params / 100), rows, gentle)
+        self._newton(weights, last._replace(w=gentle.w), np.flatnonzero(gentle.loops > best.loops), best)
         low, high = self.loop.actor.units[2:]
         action = best.w[:, self.loop.parts[3]]
         is_idle = best.idle & ((low < action) & (action < high)).all(axis=1)
@@ -65,12 +68,13 @@ class Equilibria:
         reasons[(changes & best.solved).any(axis=2).sum(axis=0) > 1] = FORCED
         return best.jacobian, reasons
 
-    def _starts(self, first: Points, last: Points, mean: Array) -> Iterator[Points]:
+    def _starts(self, weights: Weights, first: Points, last: Points, mean: Array) -> Iterator[Points]:
         """Guesses for a loop that does not settle. Newton's method needs one at which nothing is saturated."""
         _, memory, y, u = self.loop.parts
-        begun, blank, zero = first.w.copy(), first.w.copy(), np.zeros_like(mean)
-        blank[:, memory] = self.loop.actor.blank(np, 1)
-        for guess, sees_zero in ((begun, False), (blank, True), (mean, False), (zero, True)):
+        begun, zero, quiet = first.w.copy(), np.zeros_like(mean), self.loop.image(weights, first).following.w
+        known = y if self.loop.actor.controller else slice(memory.start, y.stop)  # A network's window fills at once.
+        begun[:, known] = quiet[:, known]
+        for guess, sees_zero in ((begun, False), (first.w, True), (mean, False), (zero, True)):
             w = np.where(self.driven, guess, last.w)
             w[:, y] *= not sees_zero
             w[:, u] = w[:, u] if guess is mean else self.loop.actor.units[0]
@@ -129,10 +133,7 @@ class Equilibria:
             singular = ~(regular & (abs(found[..., 1]).max(axis=1) < 1 / NEUTRAL))
             found[singular] = np.nan
             for row in np.flatnonzero(singular & (idle[rows] | (loops[rows] > 0))):
-                drift = unobserved(a[row], self.watch[:, at])
-                rest = eye - drift @ drift.T
-                r[row] = rest @ r[row]
-                found[row, :, 0] = np.linalg.lstsq(rest @ (eye - a[row]) @ rest, r[row], rcond=1e-12)[0]
+                found[row, :, 0], r[row] = step_with_drift(a[row], r[row], self.watch[:, at])
             steps[rows[:, None], at], counted[rows[:, None], at] = found[..., 0], r
         return steps, counted, solved, loops
 

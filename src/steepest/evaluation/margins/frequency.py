@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from steepest.core.trees import Array
+from steepest.evaluation.margins.structure import balance
 
 _ENDLESS = 1e6  # A gain margin beyond this is an integrator's rounding.
 
@@ -37,9 +38,7 @@ def modes(a: Array, b: Array, c: Array, jitter: float = 0.0) -> tuple[Array, Arr
     A delay line can leave A without a full set of eigenvectors. A slight change then gives it one
     (Davies, "Approximate diagonalization", 2007).
     """
-    from scipy.linalg import lapack
-
-    scales = np.array([lapack.dgebal(each, scale=1)[3] for each in a])
+    scales = np.array(list(map(balance, a)))
     a, b, c = a * scales[:, None] / scales[..., None], b / scales[..., None], c * scales[:, None]
     noise = np.random.default_rng(0).normal(size=a.shape[1:])
     poles, vectors = (part.astype(complex) for part in np.linalg.eig(a + jitter * noise))

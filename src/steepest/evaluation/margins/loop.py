@@ -96,19 +96,18 @@ class Loop:
         return int(np.clip(2**19 // self.parts[-1].stop ** 2, 1, 64))
 
     def play(self, weights: Weights, scenarios: Array, driven: Array) -> tuple[Points, Points, Array, Array]:
-        """Each episode after its first step and before its last, its mean w, and whether its action ever changed.
+        """Each episode at its start and before its last step, its mean w, and whether its action ever changed.
 
         Once an episode has failed, the `driven` entries stay put while its clocks run on.
         """
         if self._traceable:
-            first, last = self._in_blocks(functools.partial(_play, self, weights._replace(params=None), driven),
-                                          weights.params, scenarios)  # fmt: skip
+            program = functools.partial(_play, self, weights._replace(params=None), driven)
+            first, last = self._in_blocks(program, weights.params, scenarios)
         else:
             first = last = self._in_blocks(functools.partial(_begin, self), weights.params, scenarios)
-            for step in range(self._steps):
+            for _ in range(self._steps):
                 chosen = self._host_law(weights, last.at, False)[0]
                 last = self._in_blocks(functools.partial(_tick, self, driven), last, chosen)
-                first = first if step else last
         return first.at, last.at, last.total / self._steps, last.varied
 
     def image(self, weights: Weights, at: Points, slopes: bool = True) -> Image:
@@ -222,11 +221,6 @@ class _Playing(NamedTuple):
     stopped: Array
 
 
-@jit(static_argnums=(0,))
-def _begin(loop: Loop, params: Array, scenarios: Array) -> _Playing:
-    return _begun(loop, params, scenarios)
-
-
 def _begun(loop: Loop, params: Array, scenarios: Array) -> _Playing:
     import jax
 
@@ -260,7 +254,7 @@ def _ticked(loop: Loop, driven: Array, now: _Playing, chosen: Array) -> _Playing
     return ticked
 
 
-_tick = jit(static_argnums=(0,))(_ticked)
+_begin, _tick = jit(static_argnums=(0,))(_begun), jit(static_argnums=(0,))(_ticked)
 
 
 @jit(static_argnums=(0,))
@@ -270,12 +264,11 @@ def _play(loop: Loop, weights: Weights, driven: Array, params: Array, scenarios:
     def law(at: Points) -> Array:
         return loop.law(jax.numpy, weights._replace(params=at.params), at.w[loop.parts[1].start : loop.parts[2].stop])
 
-    def step(time: Array, kept: tuple[_Playing, _Playing]) -> tuple[_Playing, _Playing]:
-        first, now = kept
-        now = _ticked(loop, driven, now, jax.vmap(law)(now.at))
-        return jax.lax.cond(time == 0, lambda: now, lambda: first), now
+    def step(_: Array, now: _Playing) -> _Playing:
+        return _ticked(loop, driven, now, jax.vmap(law)(now.at))
 
-    return jax.lax.fori_loop(0, loop._steps, step, (_begun(loop, params, scenarios),) * 2)
+    first = _begun(loop, params, scenarios)
+    return first, jax.lax.fori_loop(0, loop._steps, step, first)
 
 
 @jit(static_argnums=(0, 1))

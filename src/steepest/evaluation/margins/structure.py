@@ -54,21 +54,44 @@ def _beyond(edges: Array, sources: Array) -> Array:
     return found
 
 
-def unobserved(a: Array, c: Array) -> Array:
-    """An orthonormal basis of the modes of `a` at 1 that `c` does not see, such as a rigid body's drift."""
-    basis, eye = np.zeros((len(a), 0)), np.eye(len(a))
-    while True:
-        _, sizes, directions = np.linalg.svd(np.vstack([(eye - basis @ basis.T) @ (a - eye), c]), full_matrices=False)
-        if np.sum(sizes < NEUTRAL) <= basis.shape[1]:
-            return basis
-        basis = directions[sizes < NEUTRAL].T
+def step_with_drift(a: Array, residual: Array, c: Array) -> tuple[Array, Array]:
+    """Newton's step for a singular I - A, and the residual less what may drift because `c` does not see it."""
+    scales, a, rest = _without_drift(a, c)
+    residual = rest @ (residual / scales)
+    return scales * np.linalg.lstsq(rest - a, residual, rcond=1e-12)[0], scales * residual
 
 
 def hidden_count(a: Array, b: Array, c: Array) -> int:
-    """How many modes at 1 are unobserved, or are constants that nothing can move."""
-    drift = unobserved(a, c)
-    rest = np.eye(len(a)) - drift @ drift.T
-    return int(drift.shape[1] + unobserved((rest @ a @ rest).T, (rest @ b).T).shape[1])
+    """How many modes at 1 are unobserved, or are constants that nothing can move. `b`'s columns are unit vectors."""
+    _, a, rest = _without_drift(a, c)
+    return round(2 * len(a) - np.trace(rest) - np.trace(_seen(a.T, b.T @ rest)))
+
+
+def balance(a: Array) -> Array:
+    """Units for the states in which A's rows and columns have like sizes."""
+    from scipy.linalg import lapack
+
+    return lapack.dgebal(a - np.diag(np.diag(a)), scale=1)[3]
+
+
+def _without_drift(a: Array, c: Array) -> tuple[Array, Array, Array]:
+    """(balanced units, A in them without its unobserved modes at 1, the projection that removes those)."""
+    scales = balance(a)
+    a, c = a * scales / scales[:, None], c * scales
+    rest = _seen(a, c / (np.linalg.norm(c, axis=1, keepdims=True) + 1e-300))
+    return scales, rest @ a @ rest, rest
+
+
+def _seen(a: Array, c: Array) -> Array:
+    """The projection that removes the modes at 1 that `c` does not see, such as a rigid body's drift."""
+    eye = rest = np.eye(len(a))
+    for count in range(len(a)):
+        _, sizes, directions = np.linalg.svd(np.vstack([rest @ (a - eye), c]), full_matrices=False)
+        drift = directions[sizes < NEUTRAL]
+        rest = eye - drift.T @ drift
+        if len(drift) <= count:
+            break
+    return rest
 
 
 def block(matrices: Array, rows: Array, columns: Array) -> Array:
