@@ -64,7 +64,7 @@ def step_with_drift(a: Array, residual: Array, c: Array) -> tuple[Array, Array]:
 def hidden_count(a: Array, b: Array, c: Array) -> int:
     """How many modes at 1 are unobserved, or are constants that nothing can move. `b`'s columns are unit vectors."""
     _, a, rest = _without_drift(a, c)
-    return round(2 * len(a) - np.trace(rest) - np.trace(_seen(a.T, b.T @ rest)))
+    return round(float(2 * len(a) - np.trace(rest) - np.trace(_seen(a.T, b.T @ rest))))
 
 
 def balance(a: Array) -> Array:
