@@ -82,6 +82,7 @@ class Outcome:
     curve: list[Point] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
+    cautions: list[str] = dataclasses.field(default_factory=list)  # The task's notes on the episodes that scored it.
     stages: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Of its plan.
 
     @classmethod
@@ -104,6 +105,7 @@ class Outcome:
             curve=curve,
             notes=list(map(str, stored["notes"])),
             versions={name: str(version) for name, version in stored["versions"].items()},
+            cautions=list(map(str, stored.get("cautions", ()))),
             stages=[{"method": str(s["method"]), "settings": dict(s["settings"])} for s in stored.get("stages", ())],
         )
 
@@ -152,6 +154,7 @@ def _run(task: Task, entry: Entry, job: Job) -> tuple[Outcome, Policy]:
         last=delivered if is_same else Scores.measure(last, task, job.episodes, job.threads),
         curve=[*_advances(trained.history, startup, (trained.steps, seconds, trained.validated))],
         notes=trained.notes,
+        cautions=task.fastest(False).notes(Scores._make(map(np.array, delivered))),
         versions=versions(),
         stages=[{name: stage[name] for name in ("method", "settings")} for stage in trained.plan["stages"]],
     )

@@ -62,7 +62,7 @@ class Results:
             lines.append(f"{len(failed)} of {len(self.outcomes)} runs failed ({entries}), and count as the worst.")
         if any((board.failure_rates > 0).any() for board in self.boards.values()):
             lines.append("Some policies fail in some episodes, which rank below all others whatever their return.")
-        return lines
+        return lines + list({note: None for outcome in self.outcomes.values() for note in outcome.cautions})
 
     @functools.cached_property
     def boards(self) -> dict[str, Board]:
