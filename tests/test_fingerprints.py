@@ -13,6 +13,7 @@ import gymnasium
 import numpy as np
 import pytest
 from probes import python
+from scipy.interpolate import CubicSpline
 
 import steepest
 from steepest import SteepestError
@@ -181,11 +182,15 @@ def test_a_data_file_is_compared_up_to_rounding(tmp_path):
     assert "rewards" in refusal(identity, limited(Market()))
 
 
-def test_one_late_row_of_a_table_is_noticed(tmp_path):
+@pytest.mark.parametrize(
+    "held",
+    [np.array, list, lambda year: np.array(["dates", *year], object), lambda year: CubicSpline(range(8760), year)],
+)
+def test_one_late_row_of_a_table_is_noticed(held, tmp_path):
     class Weather(Walk):
         def __init__(self):
             super().__init__()
-            self.hours = np.load(tmp_path / "year.npy")
+            self.hours = held(np.load(tmp_path / "year.npy"))
 
     year = np.linspace(-5, 30, 8760)
     np.save(tmp_path / "year.npy", year)

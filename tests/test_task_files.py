@@ -75,12 +75,13 @@ def host_restored(monkeypatch):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_each_file_gets_its_own_neighbours_and_sees_them_edited(way, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "control", sys)  # The host's own.
+    for name in ("control", "parts"):
+        monkeypatch.setitem(sys.modules, name, sys)  # The host's own.
     path = list(sys.path)
     light, heavy = (resolve(project(tmp_path / name, mass, way)) for name, mass in (("light", 1), ("v1.2 heavy", 9)))
     assert [weigh(light), weigh(heavy), weigh(pickle.loads(copying.dumps(light)))] == [1, 9, 1]
     assert sys.modules["control"] is sys and sys.path[: len(path)] == path
-    assert not sys.modules.keys() & {"params", "rig", "extra", "parts"}
+    assert not sys.modules.keys() & {"params", "rig", "extra"}
     identity = light.identity()
     check_same_task(identity, resolve(project(tmp_path / "moved", 1, way)))
     edited = resolve(project(tmp_path / "light", 2, way))

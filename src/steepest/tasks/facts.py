@@ -32,6 +32,7 @@ Facts: TypeAlias = dict[str, Any]
 _ROUNDING = 1e-9
 _MAX_DEPTH, _MAX_ITEMS, _MAX_ELEMENTS = 24, 100, 4_000_000
 _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen")
+_READERS = ("open", "load", "loadtxt", "loadmat", "genfromtxt", "read_csv", "read_text")
 _CHANCE = {"random", "default_rng", "rng", "_rng", "np_random", "time"}
 _TARGET = r"[^\W\d][\w.\[\]]*"
 _ASSIGNMENT = re.compile(
@@ -140,6 +141,8 @@ class Survey:
             return {name: part for name, part in constants if np.size(part) and not re.search("bvh|oct_|graph", name)}
         if dataclasses.is_dataclass(value) or isinstance(value, gymnasium.Env) or _members(type(value)):
             return self._instance(value)
+        if type(value).__module__.startswith("scipy.interpolate"):
+            return {name: getattr(value, name) for name in ("x", "y", "c", "values") if hasattr(value, name)}
         if callable(value):  # A library's function, or its wrapping of the user's.
             self.foreign |= inspect.isfunction(value) and not _is_known(value)
             return {"": getattr(value, "__name__", None), "(wrapped)": getattr(value, "__wrapped__", None)}
@@ -173,7 +176,7 @@ class Survey:
         changing = _CHANCE.union(*map(_updated, methods.values()))
         names = {name.rpartition(".")[2] for name in members} & own.keys()
         for constructor in (method for name, method in methods.items() if name.endswith("init__")):
-            sources = {"load", "open", "read_text", *list(inspect.signature(constructor).parameters)[1:]}
+            sources = {*_READERS, *list(inspect.signature(constructor).parameters)[1:]}
             for targets, expression in _ASSIGNMENT.findall(_source(constructor)):
                 words = set(re.findall(r"\w+", expression))
                 steady = words.isdisjoint(changing) and ("(" not in expression or not words.isdisjoint(sources))
@@ -205,9 +208,11 @@ def _plain(value: Any) -> Any:
     if not (is_table or hasattr(type(value), "__array__")):
         return None
     array = np.ravel(value)[:: 1 + np.size(value) // _MAX_ELEMENTS]
+    if array.dtype.hasobject:  # Such as a table with a column of dates.
+        array = np.array([part for part in array if isinstance(part, int | float)], float)
     if array.dtype.kind == "f":
         return summary(array, _ROUNDING if array.itemsize == 8 else 2e-7)
-    return None if array.dtype.hasobject else digest(array.tobytes())
+    return digest(array.tobytes())
 
 
 def _is_users(file: str) -> bool:

@@ -77,7 +77,12 @@ def run_file(path: Path, for_task: bool) -> tuple[types.ModuleType, Run]:
             for name in [name for name in sys.modules if name.startswith(_PREFIX + token)]:
                 globals().pop(name.removeprefix(_PREFIX), sys.modules.pop(name))
     run.gave_task |= for_task
-    module = run.call(importlib.import_module, f"{_package(run.token, run.folder)}.{_quoted(path.name)}")
+    package = _package(run.token, run.folder)
+    module = run.call(importlib.import_module, f"{package}.{_quoted(path.name)}")
+    for spec in run.specs.values():  # The host may hold another module of the same name.
+        if isinstance(spec.entry_point, str) and not spec.entry_point.startswith(_PREFIX):
+            home, colon, name = spec.entry_point.partition(":")
+            spec.entry_point = qualified(package, home) + colon + name
     cloudpickle.register_pickle_by_value(module)  # A worker need not have the file, or run it.
     return module, run
 
