@@ -47,10 +47,6 @@ def start_identity(policy: object) -> Facts | str | None:
     return Survey({name: getattr(law, name) for name in names} | {"params": policy.weights.params}).facts
 
 
-def fingerprint(*parts: Any) -> str:
-    return digest(ascii(Survey({"parts": parts}).facts).encode())
-
-
 def _witnessed(task: Any) -> Facts:
     """The facts that hold in both of two passes. Any other is of a state, a clock or an unseeded generator."""
     with contextlib.closing(task.simulations(1, threads=1)) as simulations:

@@ -1,11 +1,10 @@
 """What a task does, as facts: they show a change in a data file or a compiled library, which no text does."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from steepest.core.runtime import jax_scope
+from steepest.core import tracing
 from steepest.core.trees import Array
 from steepest.tasks.facts import Facts, scattered, summary
 
@@ -39,22 +38,10 @@ def traced(plant: Any) -> Facts:
         episode, *outcome = plant.advance(jax.numpy, plant.begin(jax.numpy, seed), action)
         return plant.see(jax.numpy, episode), outcome
 
-    with jax_scope():
-        program = jax.make_jaxpr(first_step)(np.uint64(0), np.zeros(plant.actions.size, plant.actions.dtype))
-    arrays = [
-        np.ravel(value) for value in _constants(program) if not str(getattr(value, "dtype", "")).startswith("key")
-    ]
+    program = tracing.trace(first_step, np.uint64(0), np.zeros(plant.actions.size, plant.actions.dtype))
+    arrays = [np.ravel(part) for part in tracing.contents(program) if not isinstance(part, str)]
     tolerance = 2e-7 if any(array.dtype == np.float32 for array in arrays) else 1e-9
     return {f"the numbers in its step, as JAX {jax.__version__} traces it": summary(np.hstack(arrays).real, tolerance)}
-
-
-def _constants(program: Any) -> Iterator[Any]:
-    yield from getattr(program, "consts", ())
-    for equation in program.eqns:
-        yield from (operand.val for operand in equation.invars if hasattr(operand, "val"))
-        for setting in equation.params.values():
-            for inner in setting if isinstance(setting, tuple) else (setting,):
-                yield from _constants(inner) if hasattr(inner, "eqns") else ()
 
 
 def _actions(layout: Any, steps: int) -> Array:
