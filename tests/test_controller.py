@@ -1,6 +1,9 @@
+import gc
+import random
 import signal
 
 import gymnasium
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,6 +12,7 @@ from probes import Point, assert_same_run, limited
 
 import steepest
 from steepest import Controller, Plant, SteepestError
+from steepest.core import runtime
 from steepest.tasks.policies import as_policy
 
 # A leaky tank under a constant load: only integral action removes the offset.
@@ -61,7 +65,57 @@ def test_a_jax_law_is_traced_rather_than_called_for_each_step():
         return with_jax(p, x, integral)
 
     steepest.evaluate(pi(counted), limited(Point), 40, workers=1)
-    assert len(calls) <= 6
+    assert len(calls) <= 3
+
+
+# Pays the action, so that an episode's return is the sum of its actions.
+ECHO = Plant(lambda key: jnp.ones(1), lambda x, u, key: (x, u[0], False), Box(-1e6, 1e6, (1,)), 400)
+STEPS = 0
+
+
+def with_global_clock(p, x, memory):
+    global STEPS
+    STEPS += 1
+    return jnp.asarray(STEPS > 300, float), memory
+
+
+class Summing:
+    total = 0.0
+
+    def __call__(self, p, x, memory):
+        self.total = self.total + x[0]
+        return jnp.asarray(self.total), memory
+
+
+@pytest.mark.parametrize(("law", "expected"), [(with_global_clock, 100), (Summing(), 400 * 401 / 2)])
+def test_state_outside_the_memory_is_neither_frozen_nor_disturbed(law, expected):
+    assert steepest.evaluate(Controller(law, {}), ECHO, 1).mean == expected
+
+
+@pytest.mark.parametrize("source", [np.random, random, np.random.default_rng(0)], ids=["numpy", "python", "own"])
+def test_a_rare_random_draw_is_not_frozen(source):
+    def law(p, x, memory):
+        return jnp.asarray(source.random() < 0.05, float), memory
+
+    assert 2 < steepest.evaluate(Controller(law, {}), ECHO, 1).mean < 50
+    assert not as_policy(Controller(law, {}), ECHO).actor.traceable
+
+
+def test_a_law_written_for_float32_is_compiled_in_it():
+    def law(p, x, memory):
+        return jax.lax.fori_loop(0, 3, lambda _, u: u + p["k"] * x[0], jnp.float32(0)), memory
+
+    assert steepest.evaluate(Controller(law, {"k": 0.5}), ECHO, 1).mean == 600
+
+
+def test_compiled_laws_are_let_go(monkeypatch):
+    monkeypatch.setattr(runtime, "MAX_PROGRAMS", 2)
+    counts = []
+    for _ in range(8):
+        as_policy(pi(with_jax), TANK)(np.ones(1))
+        counts.append(len(jax.extend.backend.get_backend("cpu").live_executables()))
+    gc.collect()
+    assert len(jax.extend.backend.get_backend("cpu").live_executables()) <= counts[2]
 
 
 def test_a_jax_law_tunes_alike_with_any_number_of_workers():

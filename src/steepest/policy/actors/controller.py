@@ -12,10 +12,10 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
-from steepest.core import tracing, trees
+from steepest.core import runtime, trees
 from steepest.core.errors import SteepestError, unknown
-from steepest.core.runtime import jax_scope
 from steepest.core.trees import Array, Namespace
+from steepest.policy.actors import probing
 from steepest.policy.actors.base import Actor, Weights
 from steepest.policy.spaces import Actions, Observations
 
@@ -96,15 +96,15 @@ class ControllerActor(Actor):
         return f"controller {getattr(self.controller.function, '__name__', '')}".strip()
 
     @functools.cached_property
-    def _memory(self) -> Any:
+    def first_memory(self) -> Any:
         return trees.map_leaves(lambda _, leaf: _numbers("memory", leaf), self.controller.memory)
 
     @functools.cached_property
     def _memory_leaves(self) -> dict[str, Array]:
-        return trees.flatten(self._memory)
+        return trees.flatten(self.first_memory)
 
     def to_json(self) -> dict[str, Any]:
-        return {"shapes": list(self.controller.shapes.items()), "memory": _to_json(self._memory)}
+        return {"shapes": list(self.controller.shapes.items()), "memory": _to_json(self.first_memory)}
 
     @classmethod
     def from_json(cls, stored: Any, observations: Observations, actions: Actions, path: Path, controller: Any) -> Self:
@@ -138,11 +138,13 @@ class ControllerActor(Actor):
         return law.function, law.memory, law.low, law.high, law.scale
 
     @property
-    def traceable(self) -> bool:
-        import jax.numpy as jnp
+    def obstacle(self) -> str | None:
+        """Why the law cannot be compiled, or None if it can."""
+        return _probe(self)[1]
 
-        rows = self.controller.start, np.zeros((2, self.observations.size)), self.blank(np, 2)
-        return tracing.obstacle(functools.partial(self.act, jnp, noise=None), *rows) is None
+    @property
+    def traceable(self) -> bool:
+        return self.obstacle is None
 
     def named(self, params: Array) -> dict[str, Any]:
         """Single numbers are Python floats."""
@@ -161,67 +163,83 @@ class ControllerActor(Actor):
         params = xp.broadcast_to(bound, (len(inputs), bound.shape[-1]))
         if xp is np:
             # Outside this scope, a law written with jax.numpy would round its memory to float32.
-            with jax_scope() if "jax" in sys.modules else contextlib.nullcontext():
-                action, memory = _host_law(self)(params, inputs, memory)
+            with runtime.jax_scope() if "jax" in sys.modules else contextlib.nullcontext():
+                action, memory = self._act_on_host(params, inputs, memory)
         else:
             import jax
 
             action, memory = jax.vmap(functools.partial(self.act_once, xp))(params, inputs, memory)
         return action, action, memory
 
-    def call(self, xp: Namespace, params: Array, inputs: Array, memory: Array) -> Any:
-        observation = self.observations.unflatten(xp, inputs)
-        return self.controller.function(
-            _unravel(self.controller.params, params), observation, _unravel(self._memory, memory.copy())
-        )
+    def act_once(
+        self, xp: Namespace, params: Array, inputs: Array, memory: Array, law: Law | None = None
+    ) -> tuple[Array, Array]:
+        named, nested = _unravel(self.controller.params, params), _unravel(self.first_memory, memory.copy())
+        action, leaves = self.step(xp, named, inputs, nested, law)
+        return action, _ravel(xp, leaves)
 
-    def act_once(self, xp: Namespace, params: Array, inputs: Array, memory: Array) -> tuple[Array, Array]:
-        result = self.call(xp, params, inputs, memory)
+    def step(
+        self, xp: Namespace, params: Any, inputs: Array, memory: Any, law: Law | None = None
+    ) -> tuple[Array, list[Array]]:
+        """The flat action and the next memory's leaves, from named parameters and nested memory."""
+        function = self.controller.function
+        law = law or (function if xp is np else functools.partial(_probe(self)[0].call, function))
+        result = law(params, self.observations.unflatten(xp, inputs), memory)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise SteepestError("A Controller's function must return the pair (action, memory).")
         leaves, expected = trees.flatten(result[1]), self._memory_leaves
         if leaves.keys() == expected.keys():
-            remembered = _ravel(xp, [leaves[path] for path in expected])
-            if remembered.shape == memory.shape:
-                return self.actions.encode(xp, result[0]), remembered
+            kept = [(xp.asarray(leaves[path], xp.float64), first) for path, first in expected.items()]
+            if all(leaf.size == first.size for leaf, first in kept):
+                return self.actions.encode(xp, result[0]), [leaf.reshape(first.shape) for leaf, first in kept]
         raise SteepestError(
             f"A Controller's function must return memory shaped like its `memory`, {self.controller.memory!r}."
         )
 
-
-class _HostLaw:
-    """A law on rows of NumPy arrays. Its first call shows whether to compile it."""
-
-    def __init__(self, actor: ControllerActor) -> None:
-        self._actor, self._decided = actor, False
-        self._compiled: Callable[..., Any] | None = None
-
-    def __call__(self, *rows: Array) -> tuple[Array, ...]:
-        if not self._decided:
-            self._compiled, self._decided = self._compile([field[0] for field in rows]), True
-        if self._compiled is None:
-            results = map(functools.partial(self._actor.act_once, np), *rows)
-            return tuple(map(np.array, zip(*results, strict=True)))
+    def _act_on_host(self, *rows: Array) -> tuple[Array, ...]:
+        verdict = _compiles(self)
+        if not verdict:  # The first call shows whether the law uses JAX.
+            row = [field[0] for field in rows]
+            verdict.append("jax" in sys.modules and (self.jit or self._uses_jax(*row)) and self.traceable)
+        if not verdict[0]:
+            return tuple(map(np.array, zip(*map(functools.partial(self.act_once, np), *rows), strict=True)))
         count = len(rows[0])
         blocks = np.arange(count + -count % _BLOCK).reshape(-1, _BLOCK) % count
-        compiled = [self._compiled(*(field[block] for field in rows)) for block in blocks]
+        compiled = [_act_in_turn(self, *(field[block] for field in rows)) for block in blocks]
         return tuple(np.concatenate(field)[:count] for field in zip(*compiled, strict=True))
 
-    def _compile(self, row: list[Array]) -> Callable[..., Any] | None:
-        jax = sys.modules.get("jax")
-        if jax is None:
-            return None
-        actor = self._actor
-        if not (actor.jit or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(actor.call(np, *row)))):
-            return None
-        if not actor.traceable:
-            return None
-        act_once = functools.partial(actor.act_once, jax.numpy)
-        compiled: Callable[..., Any] = jax.jit(lambda *rows: jax.lax.map(lambda row: act_once(*row), rows))
-        return compiled
+    def _uses_jax(self, params: Array, inputs: Array, memory: Array) -> bool:
+        import jax
+
+        named, nested = _unravel(self.controller.params, params), _unravel(self.first_memory, memory.copy())
+        try:
+            result = probing.spare(self.controller.function)(named, self.observations.unflatten(np, inputs), nested)
+        except Exception:  # It may need float32. A real fault is raised again, plainly, row by row.
+            return True
+        return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(result))
 
 
-_host_law = functools.lru_cache(maxsize=16)(_HostLaw)
+@runtime.jit(static_argnums=0)
+def _act_in_turn(actor: ControllerActor, *rows: Array) -> Any:
+    import jax
+
+    return jax.lax.map(lambda row: actor.act_once(jax.numpy, *row), rows)
+
+
+@functools.lru_cache(maxsize=16)
+def _compiles(actor: ControllerActor) -> list[bool]:
+    """Where the answer is kept for an actor and its copies, once there is one."""
+    return []
+
+
+@functools.lru_cache(maxsize=16)
+def _probe(actor: ControllerActor) -> tuple[runtime.Precision, str | None]:
+    import jax
+
+    rows = actor.controller.start[None], np.zeros((1, actor.observations.size)), actor.blank(np, 1)
+    return probing.probe(
+        actor.controller.function, lambda law: jax.vmap(functools.partial(actor.act_once, jax.numpy, law=law)), *rows
+    )
 
 
 def _from_json(data: Any) -> Any:
@@ -265,7 +283,7 @@ def _like(name: str, value: Array, given: Any) -> Array:
 
 
 def _ravel(xp: Namespace, leaves: Iterable[Any]) -> Array:
-    return xp.concatenate([np.zeros(0), *(xp.asarray(leaf, xp.float64).ravel() for leaf in leaves)])
+    return xp.concatenate([np.zeros(0), *(leaf.ravel() for leaf in leaves)])
 
 
 def _unravel(template: trees.Tree, flat: Array) -> trees.Tree:
