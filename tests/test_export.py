@@ -383,8 +383,8 @@ def test_a_controller_gives_its_parameters_without_its_function(tmp_path):
     steepest.Policy(actor, actor.initial()).save(tmp_path / "policy.safetensors")
     assert "kp = 25000.0" in command("export", tmp_path, tmp_path / "pid.json").stdout
     assert json.loads((tmp_path / "pid.json").read_text()) == {"kp": 2.5e4, "ki": [1e-3, 0.1]}
-    for name in ("pid.c", "pid.onnx"):
-        with pytest.raises(steepest.SteepestError, match=r"\.json"):
+    for name, words in (("pid.c", "--controller"), ("pid.onnx", r"\.c file")):
+        with pytest.raises(steepest.SteepestError, match=words):
             steepest.export(tmp_path, tmp_path / name)
 
 

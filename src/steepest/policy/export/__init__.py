@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from steepest.core import storage
 from steepest.core.errors import SteepestError
-from steepest.policy.actors.controller import NeedsController
+from steepest.policy.actors.controller import Controller, Law, NeedsController
 from steepest.policy.export import c99, gains, onnx_graph
 from steepest.policy.loading import load
 from steepest.policy.policy import Policy
@@ -20,13 +20,16 @@ _WRITERS: dict[str, Callable[[Policy, bool], tuple[bytes | str, list[str]]]] = {
 }
 
 
-def export(policy: Policy | str | Path, out: str | Path, *, double: bool = False) -> Path:
+def export(
+    policy: Policy | str | Path, out: str | Path, *, controller: Controller | Law | None = None, double: bool = False
+) -> Path:
     """Write a policy, or the one in a file or a run's folder, to `out`: a .c, .onnx or .json file.
 
     C and ONNX take raw observations and give legal actions. JSON holds u = -Kx + b for a linear policy, or
     a tuned Controller's parameters. Inputs and outputs are doubles if they need the digits, or with `double`.
+    To write a stored Controller as C, give its function again as `controller`.
     """
-    write(exportable(policy), Path(out), double)
+    write(exportable(policy, Path(out), controller), Path(out), double)
     return Path(out)
 
 
@@ -42,15 +45,19 @@ def write(policy: Policy, out: Path, double: bool) -> list[str]:
     return remarks
 
 
-def exportable(given: Any) -> Policy:
-    """The policy to export. A Controller's is loaded without its function, which export does not need."""
+def exportable(given: Any, out: Path, controller: Controller | Law | None) -> Policy:
+    """The policy to export. Only C needs a Controller's function."""
     if isinstance(given, Policy):
+        if controller is not None:
+            raise SteepestError("`controller` goes with the path of a policy. This one is loaded already.")
         return given
     if not isinstance(given, str | Path):
         raise SteepestError(f"Export takes a policy, such as run.policy, or its path; not a {type(given).__name__}.")
     try:
-        return load(given)
+        return load(given, controller)
     except NeedsController:
+        if out.suffix.lower() == ".c":
+            raise
         return load(given, controller=_absent_law)
 
 

@@ -1,33 +1,18 @@
 """A policy as one C99 file."""
 
-from typing import Any, NamedTuple
-
 import numpy as np
 
 from steepest.core.errors import SteepestError
-from steepest.core.trees import Array
 from steepest.policy.actors.network import INPUT_LIMIT
 from steepest.policy.export import c_text, interface, precision
+from steepest.policy.export.c_text import Body
 from steepest.policy.export.constants import constants_of, first_choices, network_of, rounded_boxes
-from steepest.policy.export.self_test import SelfTest, self_test
+from steepest.policy.export.self_test import self_test
 from steepest.policy.policy import Policy
 
 MAX_PARAMETERS = 5_000_000
 
 _MAX_TEST_STEPS = 8
-
-
-class Body(NamedTuple):
-    """What differs between kinds of actor. Its template fills the blocks of policy.c.jinja."""
-
-    template: str
-    context: dict[str, Any]
-    real: Any  # The type of the inputs and outputs.
-    tables: dict[str, Array]
-    stack: int  # In bytes, as is the state.
-    state: int
-    test: SelfTest
-    remarks: list[str]
 
 
 def source(policy: Policy, double: bool = False) -> tuple[str, list[str]]:
@@ -36,7 +21,7 @@ def source(policy: Policy, double: bool = False) -> tuple[str, list[str]]:
     actor, task = policy.actor, policy.about.get("task")
     if actor.size > MAX_PARAMETERS:
         raise SteepestError(f"A C file is limited to {MAX_PARAMETERS:,} parameters, not {actor.size:,}. Use ONNX.")
-    first, body = first_choices(policy), _network(policy, double)
+    first, body = first_choices(policy), (_law if actor.controller else _network)(policy, double)
     flash = sum(table.nbytes for table in body.tables.values())
     needs = f"{flash:,} bytes of constants in flash; in RAM, {body.stack:,} bytes of arrays on the stack"
     needs += f" and {body.state:,} of state" if body.state else ""
@@ -68,6 +53,12 @@ def source(policy: Policy, double: bool = False) -> tuple[str, list[str]]:
     return text, [f"It needs {needs}.", *body.remarks]
 
 
+def _law(policy: Policy, double: bool) -> Body:
+    from steepest.policy.export.law.body import body
+
+    return body(policy, double)
+
+
 def _network(policy: Policy, double: bool) -> Body:
     network, fine = network_of(policy), precision.too_fine(policy)
     real = np.float64 if double or fine else np.float32
@@ -78,6 +69,7 @@ def _network(policy: Policy, double: bool) -> Body:
     if boxes := network.actions.continuous:
         tables |= {name: getattr(constants, name)[:boxes] for name in ("offset", "scale", "low", "high")}
     centre, gain = policy.weights.centre[:now], policy.weights.gain[:now]
+    spread, steps = 1 / np.where(gain > 0, gain, 1), min(network.history + 2, _MAX_TEST_STEPS)
     return Body(
         "network.c.jinja",
         {"input_limit": real(INPUT_LIMIT), "rounds": real is np.float64 and network.actions.dtype is np.float32},
@@ -85,6 +77,6 @@ def _network(policy: Policy, double: bool) -> Body:
         {f"policy_{name}": table for name, table in tables.items()},
         4 * (network.shapes[0][0] + sum(network.hidden) + network.actions.outputs) + each * network.actions.size,
         each * (network.input_size - now + 1) if network.history > 1 else 0,
-        self_test(policy, real, centre, 1 / np.where(gain > 0, gain, 1), min(network.history + 2, _MAX_TEST_STEPS)),
+        self_test(policy, real, centre, spread, steps, network.units[1][0, interface.action_order(network.actions)]),
         [precision.explanation(fine)] if real is np.float64 else [],
     )

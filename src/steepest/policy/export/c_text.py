@@ -1,18 +1,36 @@
-"""Numbers and the user's names as C text."""
+"""Numbers and the user's names as C text, and the parts of a C file."""
 
 import itertools
 import re
 import textwrap
 import urllib.parse
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from steepest.core.trees import Array
+from steepest.policy.export.self_test import SelfTest
+
+TYPES = {"float32": "float", "float64": "double", "bool": "int"} | {
+    f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
 
 _NAME_LENGTH = 40  # C99 tells identifiers apart by their first 63 characters.
 _COMMENT_LENGTH = 200
+
+
+class Body(NamedTuple):
+    """What differs between kinds of actor. Its template fills the blocks of policy.c.jinja."""
+
+    template: str
+    context: dict[str, Any]
+    real: Any  # The type of the inputs and outputs.
+    tables: dict[str, Array]
+    stack: int  # In bytes, as is the state.
+    state: int
+    test: SelfTest
+    remarks: list[str]
 
 
 def identifiers(prefix: str, names: Iterable[str]) -> list[tuple[str, str]]:
@@ -32,16 +50,25 @@ def comment(text: object) -> str:
 
 
 def type_name(dtype: Any) -> str:
-    return {"float32": "float", "float64": "double"}[np.dtype(dtype).name]
+    return TYPES[np.dtype(dtype).name]
 
 
 def literals(values: Array) -> str:
-    """The shortest texts that give the same numbers. Compilers refuse some subnormals, so those become zero."""
-    values = np.ravel(values)
-    values = np.where(abs(values) < np.finfo(values.dtype).tiny, 0, values)
-    return ", ".join(f"{value!s}{'f' * (values.dtype == np.float32)}" for value in values)
+    return ", ".join(map(_literal, np.ravel(values)))
 
 
 def definition(name: str, values: Array) -> str:
+    head = f"static const {type_name(values.dtype)} {name}"
+    if not values.shape:
+        return f"{head} = {literals(values)};"
     rows = textwrap.fill(literals(values), 110, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False)
-    return f"static const {type_name(values.dtype)} {name}[{' * '.join(map(str, values.shape))}] = {{\n{rows}\n}};"
+    return f"{head}[{' * '.join(map(str, values.shape))}] = {{\n{rows}\n}};"
+
+
+def _literal(value: Any) -> str:
+    """The shortest text that gives the same number. Compilers refuse some subnormals, so those become zero."""
+    if value.dtype.kind != "f":
+        return "INT64_MIN" if value == -(2**63) else f"{value}{'u' * (value.dtype.kind == 'u' and value.itemsize > 2)}"
+    if not np.isfinite(value):
+        return f"{'-' * bool(value < 0)}({type_name(value.dtype)}){'NAN' if np.isnan(value) else 'INFINITY'}"
+    return f"{value * (abs(value) >= np.finfo(value.dtype).tiny)!s}{'f' * (value.dtype == np.float32)}"

@@ -33,7 +33,7 @@ class Constants(NamedTuple):
 def network_of(policy: Policy) -> Network:
     if policy.actor.controller:
         raise SteepestError(
-            "A Controller's law is your own Python, so only its tuned parameters can be exported: name a .json file."
+            "A Controller has no ONNX form. Export its law to a .c file, or its parameters to a .json file."
         )
     return as_network(policy.actor, "Export")
 
@@ -71,7 +71,7 @@ def rounded_boxes(policy: Policy) -> Array:
 def inward(low: Array, high: Array, real: Any) -> tuple[Array, Array]:
     """Bounds rounded so that they stay legal: the float32 nearest to 0.1 is above it."""
     largest = float(np.finfo(real).max)
-    near_low, near_high = (np.clip(bound, -largest, largest).astype(real) for bound in (low, high))
+    near_low, near_high = (np.clip(bound.astype(float), -largest, largest).astype(real) for bound in (low, high))
     return (
         np.where(near_low < low, np.nextafter(near_low, near_high), near_low),
         np.where(near_high > high, np.nextafter(near_high, near_low), near_high),

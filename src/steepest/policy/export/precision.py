@@ -19,23 +19,23 @@ def too_fine(policy: Policy) -> list[str]:
     if len(gain):
         first = params[: actor.input_size * (*actor.hidden, actor.actions.outputs)[0]].reshape(len(gain), -1)
         steepness = np.clip(np.abs(first).max(axis=1), 1, _MOST_WEIGHT)
-        moves = _rounding(centre) * np.abs(gain) * steepness > RESOLUTION
+        moves = rounding(centre) * np.abs(gain) * steepness > RESOLUTION
         lags = [moves[at : at + now] for at in (0, *range(now, len(gain), now + actor.actions.size))]
-        names += _those(interface.observation_names(policy), np.any(lags, axis=0) & _is_wide(policy))
+        names += those(interface.observation_names(policy), np.any(lags, axis=0) & is_wide(policy))
     if actor.actions.dtype is np.float64:
         offset, scale = (row[0, interface.action_order(actor.actions)] for row in actor.units[:2])
-        names += _those(interface.action_names(policy), (_rounding(offset) > RESOLUTION * scale) & (scale > 0))
+        names += those(interface.action_names(policy), (rounding(offset) > RESOLUTION * scale) & (scale > 0))
     return names
 
 
-def _is_wide(policy: Policy) -> Array:
+def is_wide(policy: Policy) -> Array:
     """Which elements of the flat observation have more digits than a float32."""
     parts = interface.observation_parts(policy.actor.observations)
     wide = [leaf.kind == "Box" and not np.can_cast(leaf.dtype, np.float32) for leaf, _ in parts]
     return np.repeat(wide, [part.stop - part.start for _, part in parts])
 
 
-def _rounding(values: Array) -> Array:
+def rounding(values: Array) -> Array:
     return np.ldexp(np.abs(np.sign(values)), np.frexp(values)[1] - 25)
 
 
@@ -44,5 +44,5 @@ def explanation(names: list[str]) -> str:
     return "Inputs and outputs are doubles" + (f", as a float has too few digits for {shown}." if names else ".")
 
 
-def _those(names: list[str], chosen: Array) -> list[str]:
+def those(names: list[str], chosen: Array) -> list[str]:
     return [name for name, is_chosen in zip(names, chosen, strict=True) if is_chosen]

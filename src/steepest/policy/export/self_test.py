@@ -19,14 +19,14 @@ class SelfTest(NamedTuple):
     tolerance: Array  # [action]
 
 
-def self_test(policy: Policy, real: type, centre: Array, spread: Array, steps: int) -> SelfTest:
+def self_test(policy: Policy, real: type, centre: Array, spread: Array, steps: int, size: Array) -> SelfTest:
     """The first steps of an episode, chosen so that rounding cannot flip a choice and few actions are clipped.
 
     Where `real` is float64 the observations use all its digits, so that a target whose double is shorter fails.
     """
     actor, rng = policy.actor, np.random.default_rng(0)
     order, whole = interface.action_order(actor.actions), interface.whole_valued(actor.actions)
-    _, scale, low, high = (row[0, order].astype(float) for row in actor.units)
+    low, high = (row[0, order].astype(float) for row in actor.units[2:])
     tests = []
     for draw in range(_DRAWS):
         observations = draw_observations(policy, rng, centre, 0.5 ** (draw // 2) * spread, steps).astype(real)
@@ -34,12 +34,17 @@ def self_test(policy: Policy, real: type, centre: Array, spread: Array, steps: i
         nudge = _NUDGE * spread * rng.standard_normal(observations.shape)
         flips = sum(np.sum((_play(policy, observations + sign * nudge) != actions)[:, whole]) for sign in (-1, 1))
         clipped = np.sum(((actions <= low) | (actions >= high))[:, ~whole])
+        finite = np.where(np.isfinite(actions), actions, np.nan_to_num(actions[0], posinf=0, neginf=0))
         rounding = 4 * np.spacing(
-            np.abs(actions).max(axis=0).astype(actor.actions.dtype if real is np.float64 else real)
+            np.abs(finite).max(axis=0).astype(actor.actions.dtype if real is np.float64 else real)
         )
-        size = np.maximum(scale, np.ptp(actions, axis=0))
-        tolerance = np.where(whole, 0.25, TOLERANCE * size + rounding)
-        tests.append(((flips, clipped), SelfTest(observations, actions.astype(real), tolerance.astype(real))))
+        tolerance = np.where(whole, 0.25, TOLERANCE * np.maximum(size, np.ptp(finite, axis=0)) + rounding)
+        tests.append(
+            (
+                (np.sum(~np.isfinite(actions)), flips, clipped),
+                SelfTest(observations, actions.astype(real), tolerance.astype(real)),
+            )
+        )
     return min(tests, key=lambda test: test[0])[1]
 
 
