@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core, source_info_util
+from jax.extend import source_info_util
 
 from steepest.core.trees import Array
 
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
+_CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"}
 
 
 def lowered(program: Any) -> Any:
@@ -28,7 +28,7 @@ def evaluate(program: Any, *arguments: Array, single: bool = False, outermost: b
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*getattr(program, "consts", ()), *arguments), strict=True))
 
     def read(var: Any) -> Array:
-        value = np.asarray(var.val, var.aval.dtype) if isinstance(var, core.Literal) else values[var]
+        value = np.asarray(var.val, var.aval.dtype) if hasattr(var, "val") else values[var]
         return lax.reduce_precision(value, 8, 23) if single and value.dtype == np.float64 else value
 
     for eqn, following in itertools.zip_longest(jaxpr.eqns, jaxpr.eqns[1:]):
@@ -61,6 +61,8 @@ def _spelling(eqn: Any, following: Any) -> Callable[..., Any] | None:
     if name == "bitcast_convert_type" and following and following.primitive.name == "shift_right_arithmetic":
         is_signbit = getattr(following.invars[1], "val", None) == 8 * operands[0].dtype.itemsize - 1
         return (lambda x, new_dtype: -((x < 0) | (1 / x < 0)).astype(new_dtype)) if is_signbit else None
+    if name == "call_hi_primitive":
+        return functools.partial(eqn.primitive.to_lojax)
     if name == "conv_general_dilated":
         steps = settings["window_strides"] + settings["lhs_dilation"] + settings["rhs_dilation"]
         return _convolve if steps == (1, 1, 1) and all(each.shape[:2] == (1, 1) for each in operands) else None
@@ -117,6 +119,7 @@ _SPELLINGS: dict[str, Callable[..., Any]] = {
     "logistic": lambda x, **_: 1 / (1 + lax.exp(-x)),
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "pad": _pad,
+    "polynomial": lambda x, *terms: functools.reduce(lambda sum, term: sum * x + term, terms[::-1], jnp.zeros_like(x)),
     "rsqrt": lambda x, **_: 1 / lax.sqrt(x),
     "sort": _sort,
     "split": lambda x, sizes, axis: [

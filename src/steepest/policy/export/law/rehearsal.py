@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from steepest.core import runtime
 from steepest.core.trees import Array
@@ -87,12 +86,12 @@ def rehearse(policy: Policy, program: Any, params: list[Array], memory: list[Arr
 
 def _operating_points(policy: Policy, program: Any, given: list[Array]) -> tuple[list[Array], Array]:
     """Centres to try, and a spread: those of training or, failing that, zero and the law's own large numbers."""
-    size, observed = policy.actor.observations.size, policy.about.get("observed")
+    size = policy.actor.observations.size
     try:
-        centre, spread = np.array([observed["mean"], observed["spread"]], float).reshape(2, size)  # type: ignore[index]
+        centre, spread = np.array([policy.about["observed"][key] for key in ("mean", "spread")], float).reshape(2, size)
         return [centre], spread
     except (TypeError, KeyError, ValueError):  # A file may hold anything here.
-        literals = [var.val for eqn in program.eqns for var in eqn.invars if isinstance(var, core.Literal)]
+        literals = [var.val for eqn in program.eqns for var in eqn.invars if hasattr(var, "val")]
         numbers = [each for each in (*given, *program.consts, *literals) if str(jax.typeof(each).dtype)[:1] in "fi"]
         rows = [np.broadcast_to(np.ravel(each), size).tolist() for each in numbers if np.size(each) in (1, size)]
         large = dict.fromkeys(tuple(row) for row in rows if 10 < max(map(abs, row)) < 1e15)
@@ -105,6 +104,8 @@ def _has_clock(history: Array) -> bool:
     with np.errstate(invalid="ignore"):
         steps = np.diff(rows, axis=0)
         usual = np.median(steps, axis=0)
-        is_steady = (usual != 0) & (np.isclose(steps, usual, rtol=1e-6, atol=0).mean(axis=0) > 0.6)
+        is_steady = (abs(usual) > 1e-12 * abs(rows[-1])) & (
+            np.isclose(steps, usual, rtol=1e-6, atol=0).mean(axis=0) > 0.6
+        )
         wraps_exactly = (rows == np.rint(rows)).all(axis=0) & (steps * usual < 0).any(axis=0)
     return bool((is_steady & ~wraps_exactly).any())

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from jax.extend import core, source_info_util
+from jax.extend import source_info_util
 
 from steepest.core.errors import SteepestError
 from steepest.policy.export import c_text
@@ -74,7 +74,7 @@ class Translator(Writer):
         constants = dict(zip(program.jaxpr.constvars, program.consts, strict=True))
 
         def read(var: Any) -> Value:
-            if isinstance(var, core.Literal):
+            if hasattr(var, "val"):
                 return self.constant(np.asarray(var.val, var.aval.dtype))
             return values.get(var) or values.setdefault(var, self.constant(np.asarray(constants[var])))
 
@@ -332,7 +332,10 @@ class Translator(Writer):
         return carry
 
     def op_scan(self, out: Any, *operands: Value, jaxpr: Any, length: int, reverse: bool, **counts: Any) -> list[Value]:
-        fixed, carried = counts["num_consts"], counts["num_carry"]
+        if "ft_in" in counts:  # As newer releases of JAX give them.
+            fixed, carried, _ = (len(list(group)) for group in counts["ft_in"].update(operands).unpack())
+        else:
+            fixed, carried = counts["num_consts"], counts["num_carry"]
         carry = [self.copy(value) for value in operands[fixed : fixed + carried]]
         stacks = [self.declare((length, *each.shape), each.dtype) for each in jaxpr.out_avals[carried:]]
         for (step,) in self.each([length]):
