@@ -15,8 +15,9 @@ import pytest
 from gymnasium import spaces
 
 import steepest
+from steepest.policy.actors.base import Weights
 from steepest.policy.actors.controller import ControllerActor
-from steepest.policy.actors.network import Network, Weights
+from steepest.policy.actors.network import Network
 from steepest.policy.export import c99, gains
 from steepest.policy.spaces import Actions, Observations, Space
 

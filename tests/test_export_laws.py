@@ -230,6 +230,16 @@ def test_offsets_make_a_law_take_doubles(law, about, centre, spread, named, tmp_
     assert named in re.search("too few digits for .*", text)[0]
 
 
+def test_a_run_tells_export_of_an_offset_that_two_inputs_share(tmp_path):
+    task, start = tank(5.2e6), Controller(pid, START.params, {"integral": 0.0, "last": 5.2e6})
+    steepest.train(task, policy=start, steps=6000, out=tmp_path / "run")
+    policy = steepest.load(tmp_path / "run", pid)
+    act, text = in_c(policy, tmp_path)
+    returns = (steepest.evaluate(each, task, 1).mean for each in (policy, lambda y: act([*y.values()])[0]))
+    assert next(returns) == pytest.approx(next(returns), rel=1e-6)
+    assert "too few digits for 'level'" in text
+
+
 @pytest.mark.parametrize(
     ("law", "memory"),
     [(lambda p, x, m: (m - 350, m + 1e-5 * abs(x[0])), 350.0), (lambda p, x, m: (x[0] * (m >= 1), m + 0.001), 0.0)],

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import io
 import pickle
 import types
@@ -20,10 +19,9 @@ def probe(law: Function, around: Callable[[Function], Function], *arguments: Any
     reasons = []
     for precision in (WIDE, Precision.of_host()):
         traced = around(functools.partial(precision.call, copy := spare(law)))
-        reasons.append(tracing.obstacle(traced, *arguments))
+        reasons.append(tracing.obstacle(traced, *arguments, watched=copy))
         if not reasons[-1]:
-            is_pure = copy is law or not _changes(copy, functools.partial(tracing.digest, traced, *arguments))
-            return precision, None if is_pure else "it draws random numbers, or keeps state outside its memory"
+            return precision, None
     return WIDE, reasons[0]
 
 
@@ -50,19 +48,3 @@ def spare(law: Function) -> Function:
         Pickler(file).dump(twin)
         law = Unpickler(io.BytesIO(file.getvalue())).load()
     return law
-
-
-def _changes(law: Function, call: Callable[[], Any]) -> bool:
-    """A counter or a rare draw need not show in two traces, but it changes the law. Adding to a log does not count."""
-    import cloudpickle
-
-    scopes = inspect.getclosurevars(law)[:2] if isinstance(law, types.FunctionType) else ()
-    logs = [(each, len(each)) for scope in scopes for each in scope.values() if isinstance(each, list)]
-    try:
-        before = cloudpickle.dumps(law)
-        call()
-        for log, length in logs:
-            del log[length:]
-        return bool(cloudpickle.dumps(law) != before)
-    except Exception:  # It has kept a traced value, which cannot be pickled.
-        return True
