@@ -35,7 +35,8 @@ def evaluate(
     from steepest.core.errors import SteepestError
     from steepest.evaluation import plots
     from steepest.evaluation import video as videos
-    from steepest.policy.loading import NeedsController, load
+    from steepest.policy.actors.controller import NeedsController
+    from steepest.policy.loading import load
     from steepest.tasks.stored import from_record
 
     with options.stdout_reserved():

@@ -83,7 +83,8 @@ def _sigma(c: Case) -> float:
 
 def _scenarios(c: Case) -> int:
     least = 4 if c.task.termination == "failure" else 2 if c.start.warm else 1
-    return int(np.clip(400 // c.task.horizon, least, 8))
+    affordable = max(c.steps // (400 * c.task.horizon), 2)  # Some 40 generations of 10 candidates.
+    return int(np.clip(min(400 // c.task.horizon, affordable), least, 8))
 
 
 def _discount(c: Case, furthest: int) -> float:
@@ -110,7 +111,8 @@ DEFAULTS: dict[type[Method], dict[str, Default]] = {
     SearchMethod: {
         "sigma": Default(_sigma, "moves each output alike however many inputs there are; less for ars, whose sigma "
                          "never adapts and blurs the optimum, unless a small policy's actions saturate"),
-        "episodes": Default(_scenarios, "up to 8: a short episode says little, and failures hide in the hard cases"),
+        "episodes": Default(_scenarios, "up to 8, as far as the budget allows: a short episode says little, and "
+                            "failures hide in the hard cases"),
         "max_rounds": Default(lambda c: 16 if c.asked.episodes is None and c.now.episodes > 1 else 1,
                               "16, unless episodes is set or is 1: it takes two scenarios to show the noise"),
         "bonus_share": Default(lambda c: 0.9 * (c.asked.survival_bonus is None and not c.start.warm

@@ -7,7 +7,6 @@ import numpy as np
 from steepest.core import storage
 from steepest.policy.actors.base import Actor, Weights
 from steepest.policy.actors.controller import Controller, ControllerActor, Law
-from steepest.policy.actors.controller import NeedsController as NeedsController
 from steepest.policy.actors.network import Network
 from steepest.policy.policy import FILE_NAME, Policy
 from steepest.policy.spaces import Actions, Observations, Space

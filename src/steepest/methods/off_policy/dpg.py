@@ -19,7 +19,7 @@ from steepest.estimators.critic import Layers, Trained
 from steepest.methods.learner import Info, Learner, rows
 from steepest.methods.off_policy.settings import DPG
 from steepest.policy import normaliser
-from steepest.policy.actors.network import Weights
+from steepest.policy.actors.base import Weights
 
 _TYPICAL_VALUE = 10.0  # Of earning a typical reward for ever.
 _CRITIC_STEPS = 2  # For each step of the policy.

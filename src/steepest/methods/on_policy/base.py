@@ -16,7 +16,7 @@ from steepest.estimators.score import is_flat, recent_average, score_gradient
 from steepest.methods.learner import Info, Learner, rows
 from steepest.methods.on_policy.settings import OnPolicyMethod
 from steepest.policy import distributions, normaliser
-from steepest.policy.actors.network import Weights
+from steepest.policy.actors.base import Weights
 from steepest.policy.distributions import Distribution
 
 Settings = TypeVar("Settings", bound=OnPolicyMethod)

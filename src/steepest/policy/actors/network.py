@@ -13,8 +13,7 @@ import numpy as np
 from steepest.core.errors import SteepestError
 from steepest.core.trees import Array, Namespace
 from steepest.policy import distributions
-from steepest.policy.actors.base import Actor
-from steepest.policy.actors.base import Weights as Weights
+from steepest.policy.actors.base import Actor, Weights
 from steepest.policy.shapes import Shape, from_json
 from steepest.policy.spaces import Actions, Observations
 
