@@ -172,7 +172,18 @@ class SharedClock(Point):
         return super().act(action) * self.clock[0]
 
 
-@pytest.mark.parametrize("kind", [Static, SharedClock])
+class LateClock(SharedClock):
+    """The clock matters only after more steps than any trial takes."""
+
+    def __init__(self):
+        super().__init__(60)
+
+    def act(self, action):
+        self.clock[0] += 1
+        return float(self.clock[0] > 40)
+
+
+@pytest.mark.parametrize("kind", [Static, SharedClock, LateClock])
 @pytest.mark.parametrize("as_instance", [False, True])
 def test_a_shared_simulator_is_scored_as_by_hand(kind, as_instance):
     result = steepest.evaluate(np.negative, kind() if as_instance else kind, 20)
@@ -205,6 +216,18 @@ def test_a_plant_around_a_shared_simulator_scores_as_one_with_its_own_state(work
 
     one, other = (search(plant(place), 120, workers) for place in (outside, dict))
     assert_same_run(one, other)
+
+
+def test_a_shared_log_costs_no_copies():
+    class Logged(Point):
+        log = types.SimpleNamespace(steps=0, last=0.0, envs=[])
+
+        def act(self, action):
+            self.log.steps, self.log.last = self.log.steps + 1, float(action[0])
+            self.log.envs.append(self)
+            return super().act(action)
+
+    assert resolve(Logged).copyable
 
 
 def test_a_contact_solver_s_drift_costs_no_copies():
@@ -278,8 +301,8 @@ def test_a_policy_may_outlast_the_trials(low_cap, length, played, notes):
 
 def test_the_trials_are_short_and_made_once():
     task = resolve(limited(Point, 1000))
-    assert task.repeatable and task.copyable and 0 < task.overhead_steps <= 110
-    assert search(task, 6000).evaluation_steps - search(task, 6000).evaluation_steps <= 110 and not task.overhead_steps
+    assert task.repeatable and task.copyable and 0 < task.overhead_steps <= 120
+    assert search(task, 6000).evaluation_steps - search(task, 6000).evaluation_steps <= 120 and not task.overhead_steps
     twinned = resolve("CartPole-v1")
     assert twinned.copyable and not twinned.overhead_steps
 

@@ -195,3 +195,9 @@ def test_a_description_that_makes_no_sense_is_refused_despite_its_checksum(saved
     storage.write_arrays(saved, "policy", header, arrays)
     with pytest.raises(SteepestError):
         steepest.load(saved)
+
+
+def test_a_policy_refuses_a_value_outside_its_space():
+    policy = steepest.train("FrozenLake-v1", "ars", steps=2000, workers=1, env_args={"max_episode_steps": 2}).policy
+    with pytest.raises(SteepestError, match=r"Discrete in \[0, 15\]: 99 is not"):
+        policy(99)

@@ -126,3 +126,11 @@ def test_a_patched_class_takes_the_general_path(monkeypatch):
 @pytest.mark.parametrize("name", ["Hopper-v4", "Reacher-v5"])
 def test_other_mujoco_tasks_take_the_general_path(name):
     assert not is_twinned(name)
+
+
+def test_a_model_that_may_sleep_takes_the_general_path():
+    import mujoco
+
+    env = gymnasium.make("Hopper-v5")
+    env.unwrapped.model.opt.enableflags |= mujoco.mjtEnableBit.mjENBL_SLEEP
+    assert isinstance(resolve(env).fastest(), EnvironmentTask)

@@ -1,6 +1,7 @@
 """A single-threaded worker process, which leaves signals to its parent and never outlives it."""
 
 import _thread
+import atexit
 import contextlib
 import faulthandler
 import multiprocessing.connection
@@ -181,6 +182,9 @@ def _serve(connection: Any, small_jobs: bool) -> None:
             answer = _answer(call)
             busy.clear()
             connection.send_bytes(answer)
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    os._exit(0)  # The parent is waiting, and tearing the interpreter down would take a tenth of a second.
 
 
 def _answer(call: bytes) -> bytes:

@@ -13,7 +13,7 @@ import numpy as np
 from steepest.core.batch import OVERFLOW
 from steepest.core.trees import Array
 from steepest.policy.spaces import Actions, Observations
-from steepest.tasks.gym import global_random, own_random
+from steepest.tasks.gym import contents, global_random
 from steepest.tasks.gym.simulations import Environments, Handling, layers
 
 _LENGTHS = (12, 6, 2, 2, 2, 2)  # The short ones are there to catch a start that has only a few values.
@@ -50,7 +50,17 @@ class Probe:
         for trial, steps in enumerate(_LENGTHS):
             ours, theirs = self._episode(self._envs[1], trial, steps), self._episode(self._envs[0], trial + 1, steps)
             episodes.append(self._record(row for row, _ in itertools.zip_longest(ours, theirs)))
-        return bool(self._gaps(episodes).max() <= _ROUNDING)
+        return bool(self._gaps(episodes).max() <= _ROUNDING) and not self._shares_a_variable()
+
+    def _shares_a_variable(self) -> bool:
+        """Its effect may show too late for a trial. A step moves it and a reset puts it back, unlike a log's."""
+        env, other = self._envs
+        readings = []
+        for steps in (0, 2, 0):
+            self._record(self._episode(env, 0, steps))
+            readings.append(contents.numbers([*layers(other)], [*layers(env)]))
+        begun, stepped, again = readings
+        return any(again.get(path) == value != stepped.get(path, value) for path, value in begun.items())
 
     def own_limit(self, most: int) -> tuple[int, bool]:
         """The longest episode that the environment timed out, or 0; and whether it always does so at that step."""
@@ -79,14 +89,14 @@ class Probe:
                 self._record(self._episode(env, 0, 3))
             return self.handling.routed or random.getstate() != state
 
-    def _unseeded_generators(self) -> tuple[own_random.Path, ...]:
+    def _unseeded_generators(self) -> tuple[contents.Path, ...]:
         """Those that outlive a reset, and belong to one copy alone."""
         env, *others = self._envs
-        before = own_random.find(env)
+        before = contents.generators(env)
         for each in self._envs:
             self._record(self._episode(each, 0, 0))
-        shared = {id(generator) for other in others for generator in own_random.find(other).values()}
-        lasting = {path: found for path, found in own_random.find(env).items() if found is before.get(path)}
+        shared = {id(generator) for other in others for generator in contents.generators(other).values()}
+        lasting = {path: found for path, found in contents.generators(env).items() if found is before.get(path)}
         return tuple(path for path, found in lasting.items() if id(found) not in shared)
 
     def _moves(self, trial: int) -> Array:

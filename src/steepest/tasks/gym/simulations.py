@@ -13,7 +13,7 @@ from steepest.core.errors import SteepestError
 from steepest.core.trees import Array
 from steepest.policy.spaces import Actions, Observations
 from steepest.tasks.base import Simulations, Step
-from steepest.tasks.gym import global_random, own_random, silence
+from steepest.tasks.gym import contents, global_random, silence
 
 _RESET = """The environment's reset() must return (observation, info), and take a seed. \
 In place of the old gym form, write:
@@ -36,7 +36,7 @@ _last_reset: weakref.WeakKeyDictionary[type, object] = weakref.WeakKeyDictionary
 class Handling(NamedTuple):
     """What a kind of environment needs from those who step it."""
 
-    generators: tuple[own_random.Path, ...] = ()  # Its own, to be seeded for each episode.
+    generators: tuple[contents.Path, ...] = ()  # Its own, to be seeded for each episode.
     uses_random: bool = True  # Seeding Python's generator at each step costs a third of a cheap one.
     routed: bool = False  # Whether the global generators are lent by routing even in the main thread.
     replays: bool = True  # Whether a seed and actions lead back to the same state.
@@ -88,7 +88,7 @@ class Environments(Simulations):
                 self._seeds[slot], self._taken[slot] = seed, []
                 loan.lend(self._streams[slot], seed, 0)
                 np.random.seed(seed)
-                own_random.reseed(self._envs[slot], self._handling.generators, seed)
+                contents.reseed(self._envs[slot], self._handling.generators, seed)
                 self.sight = self._reset_one(self._envs[slot], seed)
                 self._latest[slot] = self._observations.flatten(np, self.sight)
         return self._latest[slots]

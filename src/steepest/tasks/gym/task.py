@@ -166,10 +166,10 @@ class EnvironmentTask(Task):
         if copies and repeatable and not copyable:
             repeatable = probe.is_repeatable(copy=1)  # Copies that differ from each other would fail that test too.
         traits, own_limit = (
-            Traits(repeatable, copyable, None if self.declared_limit or "horizon" in vars(self) else EPISODE_CAP),
+            Traits(repeatable, copyable, None if self.declared_limit else EPISODE_CAP),
             None,
         )
-        if not (self.declared_limit or self.is_stock or "horizon" in vars(self)):
+        if not (self.declared_limit or self.is_stock):
             most = _SEARCHED_CAPS * EPISODE_CAP
             longest, is_fixed = probe.own_limit(most)
             guard, own_limit = max(EPISODE_CAP, 4 * longest), longest if is_fixed else None
