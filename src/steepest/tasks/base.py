@@ -4,7 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import gymnasium
@@ -182,6 +182,14 @@ class Task(abc.ABC):
     def assess(self, policy: Policy) -> dict[str, Any]:
         """Exact facts about a policy that a run on this task should report."""
         return {}
+
+    def measures(self) -> Mapping[str, Callable[[Any], float]]:
+        """Functions of a `Trajectory` that a requirement may name. The user's own replace them."""
+        return {}
+
+    def requirements(self) -> Sequence[str]:
+        """Held where the user's own leave room. One of the user's on the same name replaces its namesake here."""
+        return ()
 
     def notes(self, episodes: Outcomes) -> list[str]:
         """What every result from these episodes must say."""
