@@ -89,6 +89,16 @@ def test_a_scenario_rides_in_the_state_and_noise_stays_in_the_observation():
     assert np.std(first.observations.x - first.states["x"]) == pytest.approx(0.1, rel=0.15)
 
 
+def test_a_typed_key_rides_in_a_compiled_state():
+    def step(rng, u, key):
+        return jax.random.fold_in(rng, 1), jax.random.bits(rng, dtype=np.uint8), False
+
+    plant = Plant(lambda key: jax.random.key(7), step, UNIT, 2, observe=lambda rng, key: 0.0)
+    rng, first, _ = step(jax.random.key(7), None, None)
+    assert plant.traceable
+    assert steepest.evaluate(idle, plant, 1).mean == int(first) + int(step(rng, None, None)[1])
+
+
 def test_a_dataclass_is_a_state_and_an_observation():
     @jax.tree_util.register_dataclass
     @dataclasses.dataclass

@@ -77,7 +77,14 @@ def _arrays(xp: Namespace, tree: Any, wide: bool) -> Any:
         return trees.map_leaves(lambda _, leaf: widen(leaf), tree)
     import jax
 
-    return jax.tree.map(widen, tree)
+    return jax.tree.map(lambda leaf: widen(_untyped(leaf)), tree)
+
+
+def _untyped(leaf: Any) -> Any:
+    """A typed JAX key as a raw one, which `jax.random` accepts too, and NumPy can store."""
+    import jax
+
+    return jax.random.key_data(leaf) if str(getattr(leaf, "dtype", "")).startswith("key") else leaf
 
 
 def _conform(state: Any, before: Any) -> Any:
@@ -85,7 +92,7 @@ def _conform(state: Any, before: Any) -> Any:
     import jax
 
     def conform(path: Any, old: Array, new: Any) -> Array:
-        new, name = jax.numpy.asarray(new), f"state{jax.tree_util.keystr(path)}"
+        new, name = jax.numpy.asarray(_untyped(new)), f"state{jax.tree_util.keystr(path)}"
         if new.shape != old.shape and not new.size == old.size == 1:  # A one-element action often spreads so.
             raise SteepestError(f"The Plant's {name} has shape {old.shape} from reset but {new.shape} from step.")
         if new.dtype.kind == "f" and old.dtype.kind != "f":
