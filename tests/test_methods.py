@@ -63,7 +63,7 @@ def interrupt_at(iteration):
 
 
 def test_the_suite_covers_every_method():
-    assert {*ALL, "nominal"} == set(METHODS)
+    assert {*ALL, "nominal", "bptt"} == set(METHODS)
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -130,6 +130,17 @@ def point_on(path):
 def test_every_method_learns_on_every_path(name, path):
     run = train(name, point_on(path))
     assert (run.path, run.score > 0.1 * IDLE) == (path, True)
+
+
+def test_bptt_learns_within_its_budget_repeats_and_resumes(tmp_path):
+    options = {"task": point_on("compiled"), "method": "bptt", "policy": "linear", "steps": BUDGET}
+    run = steepest.train(**options)
+    assert run.score > 0.1 * IDLE and 0.85 * BUDGET < run.steps <= BUDGET
+    assert steepest.train(**options, out=tmp_path / "run", callback=interrupt_at(3)).stopped == "interrupted"
+    assert_same_run(steepest.resume(tmp_path / "run", options["task"]), run)
+    assert steepest.train(**options, seed=1).history[2]["return"] != run.history[2]["return"]
+    with pytest.raises(steepest.SteepestError, match="too small"):
+        steepest.train(**options | {"steps": 5})
 
 
 @pytest.mark.parametrize("name", ["ppo", "dpg", "ars"])

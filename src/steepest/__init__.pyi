@@ -10,6 +10,7 @@ from .evaluation import evaluate as evaluate
 from .evaluation import measures as measures
 from .evaluation import sweep as sweep
 from .evaluation.margins import margins as margins
+from .methods.first_order.settings import BPTT as BPTT
 from .methods.model_based.settings import Nominal as Nominal
 from .methods.off_policy.settings import DPG as DPG
 from .methods.on_policy.settings import NPG as NPG

@@ -7,6 +7,7 @@ from typing import Any
 
 from steepest.core.errors import SteepestError, unknown
 from steepest.methods.declare import Method
+from steepest.methods.first_order.settings import BPTT
 from steepest.methods.model_based.settings import Nominal
 from steepest.methods.off_policy.settings import DPG
 from steepest.methods.on_policy.settings import NPG, PPO, REINFORCE, TRPO
@@ -34,6 +35,7 @@ _IMPLEMENTATIONS: dict[type[Method], str] = {
     TRPO: "on_policy.natural:Natural",
     PPO: "on_policy.first_order:Proximal",
     DPG: "off_policy.dpg:DeterministicGradient",
+    BPTT: "first_order.bptt",
 }
 METHODS = {method.name: method for method in _IMPLEMENTATIONS} | {Auto.name: Auto}
 

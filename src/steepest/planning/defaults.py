@@ -9,6 +9,7 @@ import numpy as np
 
 from steepest.core.trees import Array
 from steepest.methods.declare import Method
+from steepest.methods.first_order.settings import BPTT
 from steepest.methods.learner_settings import LearnerMethod
 from steepest.methods.model_based.settings import Nominal
 from steepest.methods.off_policy.settings import DPG
@@ -25,6 +26,10 @@ Settings = TypeVar("Settings", bound=Method)
 
 def default_budget(iteration_steps: int) -> int:
     return max(DEFAULT_STEPS, 300 * iteration_steps)
+
+
+def gradient_episodes(task: Task, steps: int | None) -> int:
+    return int(np.clip((steps or DEFAULT_STEPS) // (200 * task.horizon), 2, np.clip(800 // task.horizon, 8, 64)))
 
 
 @dataclasses.dataclass
@@ -140,6 +145,13 @@ DEFAULTS: dict[type[Method], dict[str, Default]] = {
                           "0.1, unless episodes is set: a fit changes little until its data have grown"),
         "excitation": Default(lambda c: 1.0, "1, before anything is known of the system"),
         "match_noise": Default(lambda c: c.asked.excitation is None, "unless excitation is set: noise would hide B"),
+    },
+    BPTT: {
+        "episodes": Default(lambda c: gradient_episodes(c.task, c.steps),
+                            "8, or up to 64 short ones; down to 2 where the budget would not hold 200 updates"),
+        "step_size": Default(lambda c: (0.1 if c.start.actor.is_users else 0.1 / math.sqrt(c.start.actor.fan_in))
+                             / (3 if c.start.warm and not c.start.actor.is_users else 1),
+                             "moves each output alike however many inputs there are; a third for a trained network"),
     },
     OnPolicyMethod: {
         "batch": Default(lambda c: min(100 * c.task.horizon, 20_000) if c.is_gain else 2048,

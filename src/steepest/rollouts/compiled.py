@@ -1,8 +1,8 @@
 """Rollouts of a plant as one compiled program, which a learner's update can join."""
 
 import functools
-from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ from steepest.rollouts.faults import describe_fault, first_fault, is_finite
 from steepest.rollouts.pieces import episode_moments, pad
 from steepest.tasks.plant.dynamics import Episode
 from steepest.tasks.plant.task import Plant
+
+Tap: TypeAlias = Callable[[Array, Array], Array]  # Of (sample, action). It gives the action, with another derivative.
 
 
 class Slots(NamedTuple):
@@ -102,10 +104,13 @@ def _fresh(plant: Plant, actor: Actor, seeds: Array) -> Slots:
 _begin = jit(static_argnums=(0, 1))(_fresh)
 
 
-def _step(plant: Plant, actor: Actor, bound: Any, slots: Slots, noise: Array | None) -> tuple[Slots, Batch, Faults]:
+def _step(
+    plant: Plant, actor: Actor, bound: Any, slots: Slots, noise: Array | None, tap: Tap | None = None
+) -> tuple[Slots, Batch, Faults]:
     sound = is_finite(jnp, slots.inputs)  # Only an episode's first inputs can fail this.
     seen = jnp.where(sound, slots.inputs, 0.0)
     sample, action, memory = actor.act(jnp, bound, seen, slots.memory, noise)
+    action = tap(sample, action) if tap else action
     episode, reward, terminated = jax.vmap(functools.partial(plant.advance, jnp))(slots.episode, action)
     observation = jax.vmap(functools.partial(plant.see, jnp))(episode)
     column = first_fault(jnp, slots.inputs, action, observation, reward)
@@ -157,8 +162,7 @@ class _Playing(NamedTuple):
     trajectories: Batch | None
 
 
-@jit(static_argnums=(0, 1, 2, 3))
-def _play(
+def play(
     plant: Plant,
     actor: Actor,
     record: bool,
@@ -167,12 +171,14 @@ def _play(
     seeds: Array,
     limit: Array,
     noise: Array | None,
+    loop: Callable[..., Any] = jax.lax.while_loop,
+    tap: Tap | None = None,
 ) -> tuple[Episodes, Faults]:
     bound, first = actor.bind(jnp, weights), _fresh(plant, actor, seeds)
 
     def step(now: _Playing) -> _Playing:
         kick = None if noise is None else noise[now.time] * weights.spread[None]
-        slots, row, faults = _step(plant, actor, bound, now.slots, kick)
+        slots, row, faults = _step(plant, actor, bound, now.slots, kick, tap)
         running, trajectories = now.running, now.trajectories
         if trajectories is not None:
             row = row._replace(truncated=row.age + 1 >= limit)
@@ -200,7 +206,7 @@ def _play(
     begun = _Playing(
         jnp.zeros((), int), first, zero == 0, zero * 0.0, zero, zero != 0, zero * 0.0, zero - 1, sums, blank
     )
-    end = jax.lax.while_loop(lambda now: (now.time < limit) & now.running.any(), step, begun)
+    end = loop(lambda now: (now.time < limit) & now.running.any(), step, begun)
     moments = episode_moments(jnp, end.lengths, end.fault >= 0, first.inputs, *end.sums) if measure else None
     if moments and weights.params.ndim == 2 and (members := len(weights.params)) < len(seeds):
         groups = jax.tree.map(lambda field: field.reshape(members, -1, *field.shape[1:]), moments)
@@ -208,3 +214,6 @@ def _play(
     cut = end.running & (limit < plant.horizon)
     episodes = Episodes(end.returns, end.lengths, end.failed, cut, end.final_rewards, moments, end.trajectories)
     return episodes, Faults(end.fault, seeds, end.lengths)
+
+
+_play = jit(static_argnums=(0, 1, 2, 3))(play)

@@ -12,9 +12,15 @@ from steepest.planning.start import Start
 from steepest.policy.actors.base import Actor, Weights
 from steepest.rollouts import Rollouts
 from steepest.tasks.base import Task
+from steepest.training.centring import steadied
 
 # For each family of methods. They are named and not imported, since only learners need JAX.
-_DRIVERS = {"search": "searching:SearchDriver", "learner": "learning:drive", "model": "nominal:NominalDriver"}
+_DRIVERS = {
+    "search": "searching:SearchDriver",
+    "learner": "learning:drive",
+    "model": "nominal:NominalDriver",
+    "first_order": "differentiating:GradientDriver",
+}
 
 
 class Candidate(NamedTuple):
@@ -34,6 +40,7 @@ class Report(NamedTuple):
     faults: tuple[str, ...] = ()
     ends_early: bool = False  # Whether episodes have been terminating.
     promise: float | None = None  # The return to hope for without exploration noise, if above `level`.
+    settled: float = 0.0  # The share of recent episodes that ended up paying about as much as any state could.
 
     @classmethod
     def of(cls, episodes: Episodes, level: float, **info: Any) -> "Report":
@@ -69,7 +76,7 @@ class Driver(abc.ABC):
 
 def open_driver(settings: Method, start: Start, rollouts: Rollouts, seed: int) -> Driver:
     make = pkgutil.resolve_name(f"steepest.training.{_DRIVERS[settings.family]}")
-    driver: Driver = make(settings, start, rollouts, seed)
+    driver: Driver = make(settings, steadied(start, rollouts.task), rollouts, seed)
     return driver
 
 

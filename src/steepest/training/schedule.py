@@ -11,6 +11,7 @@ from steepest.planning.stage import ROLES, Stage
 from steepest.training.driver import Candidate, Driver, Report
 
 _ADVANCE = 0.1  # A level must rise by this share, of its size or of the range seen so far, to count as progress.
+_HOPEFUL, _SOLVED = 0.25, 0.98  # Shares of an opening's episodes that have settled.
 
 
 @dataclasses.dataclass
@@ -20,6 +21,9 @@ class Standing:
     mark: float = -math.inf  # Its level at its last progress.
     wins: int = 0
     ends_early: bool = False
+    marked_at: int = 0  # This and the rest are an opening's.
+    lowest: float = math.inf
+    settled: float = 0.0
 
 
 @dataclasses.dataclass
@@ -37,6 +41,9 @@ class Schedule:
 
     Each time that the leader keeps its lead its patience doubles, so the other's share dwindles. Only training
     returns decide: validation changes nothing, and every step spent on the choice counts against the budget.
+
+    An opening lasts for its head start, unless it stalls sooner. It may go on while some of its episodes settle at
+    the best reward that there is, and once all do it has the run to itself.
     """
 
     def __init__(self, stages: Sequence[Stage], make: Callable[[Stage], Driver]) -> None:
@@ -56,11 +63,22 @@ class Schedule:
     def begun(self) -> list[str]:
         return [role for role, standing in self.standings.items() if standing.steps]
 
+    @property
+    def is_trying(self) -> bool:
+        """Whether an opening ran last that will hand over when it stalls, so that its plateau ends nothing."""
+        opens = self.role == "opening" and self.stages["opening"].patience > 0
+        return opens and self.standings["opening"].settled < _SOLVED
+
     def upcoming(self, remaining: int) -> tuple[str, int] | None:
         """Whose turn it is or, if that one does not fit the budget, the other's; and the steps that it may take."""
         choices = [(role, remaining) for role in (ROLES[self.turn.next], ROLES[1 - self.turn.next])]
         if (opening := self.stages.get("opening")) and self.begun in ([], ["opening"]):
-            choices.insert(0, ("opening", min(opening.head_start - self.standings["opening"].steps, remaining)))
+            own = self.standings["opening"]
+            if own.settled >= _SOLVED:
+                choices = [("opening", remaining)]
+            elif not opening.patience or own.steps - own.marked_at < opening.patience:
+                room = remaining if own.settled >= _HOPEFUL else min(opening.head_start - own.steps, remaining)
+                choices.insert(0, ("opening", room))
         return next(((r, steps) for r, steps in choices if r in self.stages and self.driver(r).fits(steps)), None)
 
     def advance(self, remaining: int, progress: float) -> Report:
@@ -70,7 +88,9 @@ class Schedule:
         report = self.driver(role).advance(steps, progress)
         self.turn.last = ROLES.index(role)
         self.standings[role].steps += report.steps
-        if role != "opening" and "rival" in self.stages:
+        if role == "opening":
+            self._judge_opening(report)
+        elif "rival" in self.stages:
             self._race(role, report)
         return report
 
@@ -93,13 +113,20 @@ class Schedule:
         exact = [self.driver(role).restore(trees.branch(saved, role)) for role in self.begun]
         return all(exact)
 
+    def _judge_opening(self, report: Report) -> None:
+        own = self.standings["opening"]
+        own.lowest = min(own.lowest, report.level)
+        own.settled = own.settled if own.settled >= _SOLVED else report.settled
+        if _is_progress(report.level, own.mark, own.lowest):
+            own.mark, own.marked_at = report.level, own.steps
+
     def _race(self, role: str, report: Report) -> None:
         turn, stage = self.turn, self.stages[role]
         own, other = self.standings[role], self.standings[ROLES[1 - turn.last]]
         turn.idle, turn.lowest = turn.idle + report.steps, min(turn.lowest, report.level)
         own.best, own.ends_early = max(own.best, report.level), own.ends_early or report.ends_early
         leads, steps = own.best > other.best, own.steps + other.steps
-        if report.level > own.mark + _ADVANCE * min(report.level - turn.lowest, abs(report.level)):
+        if _is_progress(report.level, own.mark, turn.lowest):
             own.mark, turn.idle = report.level, 0 if leads else turn.idle
         if steps - report.steps < self._head_start:
             is_over = steps >= self._head_start
@@ -108,3 +135,7 @@ class Schedule:
         if is_over:
             own.wins += leads and math.isfinite(other.best)
             turn.next, turn.idle = 1 - turn.last, 0
+
+
+def _is_progress(level: float, mark: float, lowest: float) -> bool:
+    return level > mark + _ADVANCE * min(level - lowest, abs(level))

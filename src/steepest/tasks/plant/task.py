@@ -39,6 +39,7 @@ class Plant(Dynamics):
 
     cheap = True
     max_slots = 1024
+    is_twin = False  # Of a Gymnasium environment, which must train alike whether or not it has one.
 
     def __init__(
         self,

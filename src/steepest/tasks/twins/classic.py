@@ -18,6 +18,8 @@ def twin(env: Any, horizon: int) -> Plant | None:
 
 
 class ClassicPlant(Plant):
+    is_twin = True
+
     def __init__(self, env: Any, definition: Definition, horizon: int) -> None:
         low, high, step, observe = definition
 
