@@ -19,6 +19,10 @@ def evaluate(
             metavar="POLICY", help="A run's folder, a policy file or file.py:name, to meet the same episodes."
         ),
     ] = None,
+    require: options.Require = None,
+    objective: options.Objective = "mean",
+    measures: options.Measures = None,
+    corners: options.Corners = None,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Plot the worst episode to a .png, .svg or .pdf.")
     ] = None,
@@ -55,13 +59,17 @@ def evaluate(
             plots.check(plot)
         if video:
             videos.check(video, resolved)
-        result = evaluation.evaluate(policy, resolved, episodes, seed, rival, workers=workers)
+        wanted = options.specification(measures, require, objective, corners)
+        result = evaluation.evaluate(policy, resolved, episodes, seed, rival, workers=workers, **wanted)
+        summary = result.summary()  # Finding the margins runs the user's code.
         if plot:
             result.plot(plot)
         if video:
             videos.write(policy, resolved, int(result.seeds[0]), video)
     written = {name: str(file) for name, file in (("plot", plot), ("video", video)) if file}
     if as_json:
-        options.print_json(result.summary() | written)
+        options.print_json(summary | written)
     else:
         print("\n".join([str(result), *(f"The {name} is in {file}." for name, file in written.items())]))
+    if not result.met:
+        raise typer.Exit(3)

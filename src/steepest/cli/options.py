@@ -29,6 +29,15 @@ ControllerAgain = Annotated[
     typer.Option("--controller", metavar="FILE.py:NAME", help="The Controller, if the policy is one."),
 ]
 Cluster = Annotated[str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler whose workers simulate.")]
+Require = Annotated[
+    list[str] | None, typer.Option(metavar='"NAME <= X"', help="A bound on a measure, a margin or a number in info.")
+]
+Objective = Annotated[str, typer.Option(metavar="KIND", help="mean, worst, or the worst share, such as 0.1.")]
+Measures = Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help="A dict of functions of an episode.")]
+Corners = Annotated[
+    list[str] | None,
+    typer.Option("--corner", metavar="KEY=VALUE,...", help="A scenario to add, as entries of a Plant's first state."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
 
 
@@ -46,6 +55,14 @@ def parse_pairs(option: str, pairs: Iterable[str] | None) -> dict[str, Any]:
 
     texts = (split_pair(pair, f"{option} takes KEY=VALUE") for pair in pairs or ())
     return {key: parse_value(text) for key, text in texts}
+
+
+def specification(measures: str | None, require: list[str] | None, objective: str, corners: list[str] | None) -> Any:
+    """The arguments of `train` and `evaluate` that these options stand for."""
+    from steepest.tasks.resolve import parse_value
+
+    entries = [parse_pairs("--corner", re.split(r",\s*(?=[\w.]+=)", corner)) for corner in corners or ()]
+    return {"measures": named(measures), "require": require, "objective": parse_value(objective), "corners": entries}
 
 
 def named(reference: str | None) -> Any:

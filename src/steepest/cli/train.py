@@ -10,6 +10,7 @@ import typer
 
 from steepest.cli import options
 from steepest.cli.progress import Display
+from steepest.reports import requirements
 from steepest.reports.tables import show
 
 if TYPE_CHECKING:
@@ -25,6 +26,10 @@ def train(
     ] = None,
     steps: options.Steps = None,
     target: options.Target = None,
+    require: options.Require = None,
+    objective: options.Objective = "mean",
+    measures: options.Measures = None,
+    corners: options.Corners = None,
     seed: options.Seed = 0,
     workers: options.Workers = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default a new folder under runs/.")] = None,
@@ -50,6 +55,7 @@ def train(
             "policy": options.named(controller) if controller else policy,
             "env_args": options.parse_pairs("--env-arg", env_args),
         } | {"steps": options.parse_steps(steps), "target": target, "seed": seed, "cluster": cluster}
+        asked |= options.specification(measures, require, objective, corners)
         planned = api.dry_run(task, **asked) if dry_run else None
     if planned:
         options.print_json(planned) if as_json else print(*_plan_lines(planned), sep="\n")
@@ -60,7 +66,7 @@ def train(
         while run is None:
             with contextlib.suppress(FolderTaken):  # Runs that start together choose the same name.
                 run = api.train(task, out=options.unused_folder(task), **asked)
-    _conclude(run, as_json, task, controller, env_args)
+    _conclude(run, as_json, task, controller, env_args, measures)
 
 
 def resume(
@@ -70,6 +76,7 @@ def resume(
     workers: options.Workers = None,
     env_args: options.EnvArgs = None,
     controller: options.ControllerAgain = None,
+    measures: options.Measures = None,
     cluster: options.Cluster = None,
     as_json: options.Json = False,
 ) -> None:
@@ -84,11 +91,12 @@ def resume(
             workers=workers,
             env_args=options.parse_pairs("--env-arg", env_args),
             controller=options.named(controller),
+            measures=options.named(measures),
             callback=display.update,
             on_start=display.start,
             cluster=cluster,
         )
-    _conclude(run, as_json, task, controller, env_args)
+    _conclude(run, as_json, task, controller, env_args, measures)
 
 
 def _plan_lines(plan: dict[str, Any], indent: str = "") -> Iterator[str]:
@@ -100,14 +108,23 @@ def _plan_lines(plan: dict[str, Any], indent: str = "") -> Iterator[str]:
                 yield f"{indent}{label}: {part}"
 
 
-def _conclude(run: "Run", as_json: bool, task: str | None, controller: str | None, env_args: list[str] | None) -> None:
+def _conclude(
+    run: "Run",
+    as_json: bool,
+    task: str | None,
+    controller: str | None,
+    env_args: list[str] | None,
+    measures: str | None,
+) -> None:
     if as_json:
         options.print_json(run.summary())
     else:
-        print("\n".join([*_describe(run), "", "Next:", *_next_commands(run, task, controller, env_args or [])]))
+        print(
+            "\n".join([*_describe(run), "", "Next:", *_next_commands(run, task, controller, env_args or [], measures)])
+        )
     if run.stopped == "interrupted":
         raise typer.Exit(1)
-    if run.target is not None and run.stopped != "target":
+    if not run.met or (run.target is not None and run.stopped != "target"):
         raise typer.Exit(3)
 
 
@@ -117,20 +134,25 @@ def _describe(run: "Run") -> list[str]:
     return [
         *headline(run.summary()),
         *(f"{name.replace('_', ' ').capitalize()}: {show(value, digits=6)}" for name, value in run.facts.items()),
+        *requirements.lines(run.requirements),
         *run.notes,
         f"The best policy, {run.policy.actor} from {run.chosen}, is in {run.out}, beside report.html.",
     ]
 
 
-def _next_commands(run: "Run", task: str | None, controller: str | None, env_args: list[str]) -> list[str]:
+def _next_commands(
+    run: "Run", task: str | None, controller: str | None, env_args: list[str], measures: str | None
+) -> list[str]:
     from steepest.tasks.stored import is_inert, is_registered
 
     law = ["--controller", controller] if controller and run.policy.actor.controller else []
     again = (["--task", task] if task and not is_registered(task) else []) + law
     for pair in env_args:
         again += [] if is_inert(*options.parse_pairs("", [pair]).popitem()) else ["--env-arg", pair]
-    out = str(run.out)
-    commands = [["eval", out, *again], ["export", out, "params.json" if run.policy.actor.controller else "policy.c"]]
+    again += ["--measures", measures] if measures else []
+    out, asked = str(run.out), [row for row in run.requirements if not row["default"] and row["name"] != "failed"]
+    checked = [word for row in asked for word in ("--require", row["requirement"])]
+    commands = [["eval", out, *again, *checked], ["export", out, "policy.c", *law]]
     if run.stopped == "interrupted":
         commands.append(["resume", out, *again])
     elif run.stopped == "budget" and run.learnt:

@@ -1,7 +1,7 @@
 """What rollouts hand to methods: arrays, and never an environment."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from steepest.core.trees import Array
 
@@ -50,6 +50,7 @@ class Episodes(NamedTuple):
     faults: tuple[str, ...] = ()  # Where each non-finite number appeared.
     info: Mapping[str, Extremes] | None = None  # The numbers in an environment's `info`, if asked for.
     step_info: Mapping[str, Array] | None = None  # The same as `[T, E]`, with trajectories; NaN where not given.
+    states: Any = None  # A compiled plant's `[T + 1, E, ...]` states, with trajectories and `info`.
 
     @property
     def steps(self) -> int:

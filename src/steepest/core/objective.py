@@ -1,11 +1,13 @@
-"""Which result is better: failure first, then return.
+"""Which result is better: failure first, then requirements, then return.
 
 An episode that fails is worse than any that does not, and the sooner the worse, because a failure also cuts its
-costs short. Training, validation, `evaluate` and `compare` all rank by what is here.
+costs short. Next come violations: instability, and then the bounds that were required. Only then does the return
+count. Training, validation, `evaluate` and `compare` all rank by what is here.
 """
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -28,6 +30,7 @@ class Rank(NamedTuple):
     """Of a policy on a set of scenarios. The greater tuple is the better."""
 
     safety: tuple[int, int]  # Fewer failures, and then later ones.
+    compliance: tuple[float, ...]  # Smaller violations, the weightiest first.
     value: float
 
 
@@ -42,14 +45,31 @@ class Objective:
         kept = max(math.ceil(self.share * scores.shape[-1]), 1)
         return (scores if kept == scores.shape[-1] else np.sort(scores)[..., :kept]).mean(axis=-1)
 
-    def rank(self, outcomes: Outcomes) -> Rank:
+    def rank(self, outcomes: Outcomes, violations: Iterable[float] = ()) -> Rank:
         failed_at = outcomes.lengths[outcomes.failed]
-        return Rank((-len(failed_at), int(failed_at.sum())), float(self.value(outcomes.returns)))
+        safety = -len(failed_at), int(failed_at.sum())
+        return Rank(safety, tuple(-float(each) for each in violations), float(self.value(outcomes.returns)))
 
 
-def endurance(outcomes: Outcomes) -> Array:
-    """What orders episodes before their returns do: the step of the failure, or more than any if there is none."""
-    return np.where(outcomes.failed, outcomes.lengths, np.iinfo(np.int64).max)
+def violation(excess: Array) -> Array:
+    """One number from how far each bound on the last axis is passed. No bound, however hopeless, hides the others."""
+    beyond = np.ceil(1e6 * np.maximum(excess, 0)) / 1e6  # Rounding errors must not outweigh returns.
+    return (beyond / (1 + beyond)).sum(axis=-1)
+
+
+def demoted(values: Array, failures: Array, violations: Array) -> Array:
+    """A population's `values`, with those that have `[candidates, kinds]` of violation put below the rest, in order."""
+    if not violations.any():
+        return values
+    keys = np.column_stack([failures, violations, -values])
+    places = np.unique(keys, axis=0, return_inverse=True)[1]
+    gap = np.ptp(values) or abs(values[0]) or 1.0
+    return np.where(keys[:, :-1].any(axis=1), values.min() - gap * (1 + places) / len(values), values)
+
+
+def endurance(outcomes: Outcomes, breaches: Array = 0) -> Array:
+    """What orders episodes before their returns do: the step of the failure or, if there is none, fewer breaches."""
+    return np.where(outcomes.failed, outcomes.lengths, np.iinfo(np.int64).max - breaches)
 
 
 def worst(outcomes: Outcomes) -> int:

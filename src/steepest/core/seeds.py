@@ -22,6 +22,7 @@ class Purpose(enum.IntEnum):
     SCORE = 5
     EVALUATE = 6
     STUDY = 7
+    AUDIT = 8
 
 
 def generator(seed: int, purpose: Purpose, *counters: int) -> np.random.Generator:

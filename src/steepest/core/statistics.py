@@ -94,6 +94,13 @@ def sign_test(wins: int, losses: int) -> float:
     return min(2 * float(bdtr(min(wins, losses), wins + losses, 0.5)), 1.0)
 
 
+def rate_bound(count: int, trials: int) -> float:
+    """The rate of an event that `count` in `trials` prove it to be under (Clopper and Pearson, one-sided)."""
+    from scipy.special import betaincinv
+
+    return 1.0 if count == trials else float(betaincinv(count + 1, trials - count, 1 - LEVEL))
+
+
 def holm(p: Array) -> Array:
     """p-values raised so that the chance of any false rejection among them stays within the level."""
     order = np.argsort(p)

@@ -1,8 +1,9 @@
 """`evaluate` and `sweep`."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -12,7 +13,9 @@ from steepest.core.batch import Episodes
 from steepest.core.errors import SteepestError, checked_seed, whole_number
 from steepest.core.trees import Array
 from steepest.evaluation.endings import check_episodes
+from steepest.evaluation.findings import Findings, Loops, measured
 from steepest.evaluation.playing import Player
+from steepest.evaluation.requirements import Measures, Specification, specify
 from steepest.evaluation.results import Evaluation, Sweep
 from steepest.evaluation.trajectory import Recording, Replays, Trajectory
 from steepest.rollouts.pieces import join_episodes
@@ -20,8 +23,7 @@ from steepest.tasks.base import Task
 from steepest.tasks.resolve import TaskLike, resolve
 
 MAX_EPISODES = 1_000_000
-
-Measures: TypeAlias = Mapping[str, Callable[[Trajectory], Any]]
+_MOST_ANALYSED = 1000  # Scenarios whose margins are found when none are required.
 
 
 def evaluate(
@@ -32,6 +34,9 @@ def evaluate(
     baseline: Any = None,
     measures: Measures | None = None,
     *,
+    require: Iterable[str] | str | None = None,
+    objective: str | float = "mean",
+    corners: Sequence[Mapping[str, Any]] | None = None,
     record: bool = False,
     workers: int | None = None,
     env_args: Mapping[str, Any] | None = None,
@@ -43,18 +48,20 @@ def evaluate(
             observation. A function with `reset()` is copied and reset for each episode.
         baseline: Another of those, to meet the same scenarios.
         measures: {name: function from a `Trajectory` to one number}, such as overshoot.
+        require: Bounds to check on every scenario, and on the `corners`, as for `train`.
+        objective: What the verdict compares: "mean", "worst", or the worst share of the returns.
         record: Keep every trajectory. Otherwise one is played again when it is asked for.
     """
     rng = seeds.generator(checked_seed(seed), seeds.Purpose.EVALUATE)
     scenarios = seeds.draw(rng, whole_number("episodes", episodes, most=MAX_EPISODES))
-    if measures is not None and not (isinstance(measures, Mapping) and all(map(callable, measures.values()))):
-        raise SteepestError("measures must be a dict from names to functions of a trajectory.")
-    resolved = resolve(task, env_args)
+    specification = specify(resolve(task, env_args), measures, require, objective, corners)
+    resolved = specification.task
     record = record or not resolved.repeatable  # Such episodes cannot be played again.
     player = Player(policy, resolved, workers)
     rival = None if baseline is None else Player(baseline, resolved.fork(), workers)
-    result = _score(player, scenarios, measures or {}, record)
-    return dataclasses.replace(result, baseline=_score(rival, scenarios, measures or {}, record)) if rival else result
+    specification = specification.suited(player.actor)
+    result = _score(player, scenarios, specification, record)
+    return dataclasses.replace(result, baseline=_score(rival, scenarios, specification, record)) if rival else result
 
 
 def sweep(
@@ -91,20 +98,21 @@ def _varied(task: TaskLike, args: Mapping[str, Any], parameter: str, value: Any)
     return resolve(task, {**args, parameter: value})
 
 
-def _score(player: Player, scenarios: Array, measures: Measures, record: bool) -> Evaluation:
-    pieces, kept = [], []
-    measured: dict[str, list[float]] = {name: [] for name in measures}
-    for group, episodes in player.groups(scenarios, record or bool(measures)):
-        pieces.append(episodes._replace(trajectories=None))
-        if episodes.trajectories:
-            for trajectory in map(Recording(player, group, episodes).trajectory, range(len(group))):
-                kept += [trajectory] * record
-                for name, measure in measures.items():
-                    measured[name].append(_one_number(name, measure(trajectory)))
-    played = join_episodes(pieces)
+def _score(player: Player, scenarios: Array, specification: Specification, record: bool) -> Evaluation:
+    played, values, kept = _play(player, scenarios, specification, record)
 
     def replay(chosen: Array) -> Episodes:
         return join_episodes([episodes for _, episodes in player.groups(scenarios[chosen], record=True)])
+
+    def examine() -> Findings:
+        examined, episodes, measures = scenarios, played, values
+        if len(corners := specification.task.corner_scenarios):
+            more, theirs, _ = _play(player, corners, specification, record=False)
+            examined, episodes = np.append(scenarios, corners), join_episodes([played, more])
+            measures = {name: np.append(values[name], theirs[name]) for name in values}
+        analysed = examined if specification.requirements or len(corners) else examined[:_MOST_ANALYSED]
+        margins = Loops(specification, player.actor)(player.weights, analysed, to_show=True)
+        return Findings(specification, examined.shape, episodes, measures, margins)
 
     check_episodes(player.task, played, replay, -np.inf)
     return Evaluation(
@@ -114,15 +122,24 @@ def _score(player: Player, scenarios: Array, measures: Measures, record: bool) -
         played.lengths,
         played.failed,
         played.faults,
-        {name: np.array(values) for name, values in measured.items()},
+        values,
         kept or Replays(player, scenarios, played.returns),
         player.task.assess(player.policy) if player.policy else {},
         player.task.notes(played),
+        specification,
+        functools.cache(examine),
     )
 
 
-def _one_number(name: str, value: Any) -> float:
-    try:
-        return float(np.asarray(value).item())
-    except (TypeError, ValueError) as error:
-        raise SteepestError(f"The measure {name!r} must give one number for each episode: {error}.") from error
+def _play(
+    player: Player, scenarios: Array, specification: Specification, record: bool
+) -> tuple[Episodes, dict[str, Array], list[Trajectory]]:
+    """The episodes, their measures and, with `record`, their trajectories."""
+    pieces, values, kept, measures = [], [], [], specification.measures
+    for group, episodes in player.groups(scenarios, record or bool(measures), bool(specification.names("info"))):
+        pieces.append(episodes._replace(trajectories=None))
+        if episodes.trajectories:
+            recorded = list(map(Recording(player.task, player.actor, group, episodes).trajectory, range(len(group))))
+            kept += recorded * record
+            values.append(measured(measures, recorded))
+    return join_episodes(pieces), {name: np.hstack([each[name] for each in values]) for name in measures}, kept

@@ -1,7 +1,7 @@
 """What `evaluate` and `sweep` hand back, and how it reads."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,13 @@ from steepest.core.errors import whole_number
 from steepest.core.statistics import Interval, mean_interval
 from steepest.core.trees import Array
 from steepest.evaluation import paired, plots
+from steepest.evaluation.findings import Findings, answer, are_met
+from steepest.evaluation.margins import Margins
 from steepest.evaluation.paired import Verdict
+from steepest.evaluation.requirements import Specification
 from steepest.evaluation.trajectory import Trajectory
-from steepest.reports.tables import Table, show
+from steepest.reports import requirements
+from steepest.reports.tables import Table, percent, show
 from steepest.tasks.base import Task
 
 _FAULTS_SHOWN = 3
@@ -47,6 +51,8 @@ class Evaluation:
     trajectories: Sequence[Trajectory]
     facts: Mapping[str, Any]
     notes: list[str]
+    _specification: Specification
+    _findings: Callable[[], Findings]  # Margins take seconds to compile, so they are found on demand.
     baseline: "Evaluation | None" = None
 
     @property
@@ -66,6 +72,32 @@ class Evaluation:
         return float(self.failed.mean())
 
     @property
+    def value(self) -> float:
+        """The objective: the mean return, unless another was asked for."""
+        return float(self._specification.objective.value(self.returns))
+
+    @property
+    def margins(self) -> Margins | None:
+        """Of the first 1,000 scenarios; with requirements, of all and then the corners. None where there are none."""
+        return self._findings().shown_margins
+
+    @property
+    def requirements(self) -> list[dict[str, Any]]:
+        """A row for each. `start` is the baseline's worst value."""
+        if not self._specification.requirements:
+            return []
+        return self._findings().rows(self.baseline._findings() if self.baseline else None)
+
+    @property
+    def met(self) -> bool:
+        return are_met(self.requirements)
+
+    @property
+    def breaches(self) -> Array:
+        """For each scenario: 2 if the loop is unstable, and 1 more if a requirement is broken."""
+        return self._findings().breaches[: len(self.returns)]
+
+    @property
     def worst(self) -> int:
         """The index of the worst episode: the earliest failure, or else the lowest return."""
         return objective.worst(self)
@@ -77,8 +109,16 @@ class Evaluation:
 
     @property
     def verdict(self) -> Verdict | None:
-        """Against the baseline: "better", "worse" or "unclear". Whichever fails more often is never the better."""
-        return None if self.baseline is None else paired.verdict(self, self.baseline)
+        """Against the baseline: "better", "worse" or "unclear".
+
+        The better is never the one that fails or breaks requirements more often, and is never unstable.
+        """
+        if (rival := self.baseline) is None:
+            return None
+        found = paired.verdict(self, rival, self._specification.objective, (self.breaches, rival.breaches))
+        winner, loser = (each._findings() for each in ((self, rival) if found == "better" else (rival, self)))
+        on_corners = [each.breaches[len(self.returns) :].sum() for each in (winner, loser)]
+        return "unclear" if winner.diverges or on_corners[0] > on_corners[1] else found
 
     def plot(self, path: str | Path | None = None, episode: int | None = None) -> Any:
         """A Matplotlib figure of one episode's states and actions, by default the worst; saved if given a path."""
@@ -100,6 +140,7 @@ class Evaluation:
             "faults": list(self.faults),
             "notes": self.notes,
             "measures": {name: float(values.mean()) for name, values in self.measures.items()},
+            **answer(self.requirements, self.margins),
         }
         if self.baseline and (difference := self.difference):
             ends = {"mean": difference.mean, "low": difference.low, "high": difference.high}
@@ -116,6 +157,8 @@ class Evaluation:
         rows = [[name, *(column.get(name, "") for column in columns)] for name in names]
         lines = [
             Table([f"{len(self.returns)} episodes of {self.task.label}", *sides], rows).to_text(),
+            *(f"{name.capitalize()}: {side.margins}" for name, side in sides.items() if side.margins),
+            *requirements.lines(self.requirements, "baseline"),
             *self._comparison(),
         ]
         for name, side in sides.items():
@@ -128,11 +171,12 @@ class Evaluation:
         return {"policy": self, **({"baseline": self.baseline} if self.baseline else {})}
 
     def _cells(self) -> dict[str, str]:
-        worst = self.worst
+        worst, share = self.worst, self._specification.objective.share
         ending = f", failed at step {self.lengths[worst]}" if self.failed[worst] else ""
         return {
             "mean return": f"{self.mean:.6g}" + (f" (sd {self.std:.3g})" if len(self.returns) > 1 else ""),
             "95% interval": "{:.6g} to {:.6g}".format(*self.interval[1:]),
+            **({f"mean of the worst {percent(share)}": f"{self.value:.6g}"} if 0 < share < 1 else {}),
             "worst episode": f"{self.returns[worst]:.6g} (no. {worst}{ending})",
             "mean length": f"{self.lengths.mean():.6g}",
             "failures": f"{self.failed.sum()} ({self.failure_rate:.0%})",
@@ -144,7 +188,9 @@ class Evaluation:
         if self.baseline is None:
             return []
         differences = paired.surviving_differences(self, self.baseline)
-        lines = [_VERDICTS[paired.verdict(self, self.baseline)]]
+        lines = [_VERDICTS[str(self.verdict)]]
+        if self.verdict == "unclear" and any(side._findings().diverges for side in self._sides().values()):
+            lines[0] += " An unstable loop is never called better."
         if len(differences) == len(self.returns):
             return [*lines, f"Difference in return: {self.difference}."]
         lines.append(f"It fails in {self.failed.sum()} scenarios, and the baseline in {self.baseline.failed.sum()}.")

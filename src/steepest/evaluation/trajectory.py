@@ -13,6 +13,7 @@ from steepest.core.batch import Episodes
 from steepest.core.errors import SteepestError
 from steepest.core.trees import Array
 from steepest.evaluation.playing import Player
+from steepest.policy.actors.base import Actor
 from steepest.policy.spaces import Fields, is_one_hot
 from steepest.tasks.base import Task
 from steepest.tasks.plant.task import Plant
@@ -56,18 +57,15 @@ def has_states(task: Task) -> bool:
 class Recording:
     """A group of episodes that were played side by side."""
 
-    def __init__(self, player: Player, scenarios: Array, episodes: Episodes) -> None:
+    def __init__(self, task: Task, actor: Actor, scenarios: Array, episodes: Episodes) -> None:
         batch = episodes.trajectories
         assert batch is not None
-        self.task, self._scenarios, self._lengths, self._failed = (
-            player.task,
-            scenarios,
-            episodes.lengths,
-            episodes.failed,
-        )
+        self.task, self._scenarios, self._lengths, self._failed = task, scenarios, episodes.lengths, episodes.failed
+        if episodes.states is not None:
+            self._states = episodes.states
         now = self.task.observations.size  # A policy's inputs go on with its window of history.
         self._observations = np.concatenate([batch.observation[:1, :, :now], batch.next_observation[..., :now]])
-        self._actions = player.actor.legal(np, batch.action)
+        self._actions = actor.legal(np, batch.action)
         self._rewards, self._info = batch.reward, episodes.step_info or {}
 
     def trajectory(self, index: int) -> Trajectory:
@@ -133,7 +131,7 @@ class Replays(Sequence[Trajectory]):
                     "This episode went differently when played again: the policy or the task does not repeat "
                     "from a seed. Pass record=True to evaluate, which keeps each trajectory as it is played."
                 )
-            self._latest = first, Recording(self._player, group, episodes)
+            self._latest = first, Recording(self._player.task, self._player.actor, group, episodes)
         return self._latest[1].trajectory(chosen - first)
 
 

@@ -1,6 +1,7 @@
 """From what the user asked for to everything that a run will do."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -8,9 +9,11 @@ import numpy as np
 
 import steepest
 from steepest.core.errors import SteepestError, finite_number, whole_number
+from steepest.evaluation.margins import obstacle
+from steepest.evaluation.requirements import Specification
 from steepest.methods.declare import PYTHON_OBJECT, Method
 from steepest.methods.registry import Auto, settings_for
-from steepest.methods.search.settings import ARS
+from steepest.methods.search.settings import ARS, CMA, SearchMethod
 from steepest.planning import auto
 from steepest.planning.defaults import default_budget, filled
 from steepest.planning.recipe import Recipe
@@ -31,6 +34,19 @@ class Validation(NamedTuple):
     discount: int  # How many of its steps cost as much as one of training's.
 
 
+class Checks(NamedTuple):
+    """How stability and requirements are upheld."""
+
+    validates: bool  # Whether validation ranks by them.
+    strict: bool  # Whether a stable loop wins however much less it earns. A network's may be one that never sets out.
+    steers: bool  # Whether searches rank by them too.
+    hard: int  # The hardest scenarios found, which every candidate replays.
+    analysed: int  # How many of those are kept for the margins.
+    audit: int  # Scenarios on which a search's centre is examined for harder ones,
+    every: int  # once in this many generations.
+    closing: int  # Fresh scenarios for the final answer.
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
     stages: tuple[Stage, ...]
@@ -39,6 +55,8 @@ class Plan:
     validation: Validation
     compiles: bool  # Whether a task that also runs in NumPy is compiled.
     gpu: Sizes | None  # The settings that were sized for a GPU, if the run uses one.
+    checks: Checks
+    specification: dict[str, Any]  # What is required, the task's own bounds included; the objective; the corners.
 
     def describe(self, recipe: Recipe, begun: Collection[str] | None = None) -> str:
         """What will run or, given the roles that have `begun`, what did."""
@@ -59,6 +77,7 @@ class Plan:
         parts = {
             "stages": stages,
             "validation": self.validation._asdict(),
+            "checks": self.checks._asdict(),
             "gpu": False if self.gpu is None else self.gpu,
         }
         return {"release": steepest.__version__, **vars(self) | parts}
@@ -73,30 +92,45 @@ class Plan:
         counts = {name: whole_number(name, n, int(name != "round_eighths")) for name, n in stored["validation"].items()}
         budget, patience = whole_number("budget", stored["budget"]), whole_number("patience", stored["patience"], 0)
         gpu = None if stored["gpu"] is False else dict(stored["gpu"])
-        return cls(stages, budget, patience, Validation(**counts), bool(stored["compiles"]), gpu)
+        checks: Any = {k: n if isinstance(n, bool) else whole_number(k, n, 0) for k, n in stored["checks"].items()}
+        rest = bool(stored["compiles"]), gpu, Checks(**checks), dict(stored["specification"])
+        return cls(stages, budget, patience, Validation(**counts), *rest)
 
 
 def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
     """Fill in every setting, or refuse the run. `has_gpu` is only asked if the run would suit one."""
     compiles = not isinstance(recipe.method, Auto)  # `auto` often ends before JAX could load.
     task, method, sizes = recipe.task.fastest(compiles), recipe.method, None
-    if isinstance(method, Auto):
+    specification = recipe.specification
+    if specification.needs_search and isinstance(method, Auto):
+        stages = [Stage("main", CMA(), None if isinstance(recipe.policy, Policy) else recipe.policy or Linear())]
+    elif specification.needs_search and method.family != "search":
+        raise SteepestError(
+            f"{method.name} can only raise the mean return. For requirements, corners or another objective, leave the "
+            f"method to auto or name a search, such as cma. It can start from what {method.name} has learnt."
+        )
+    elif isinstance(method, Auto):
         stages = auto.stages(task, recipe.policy, recipe.steps, recipe.target is not None)
     else:
         usual = MLP() if method.family == "learner" and not task.natural_scales() else Linear()
         stages = [Stage("main", method, None if isinstance(recipe.policy, Policy) else recipe.policy or usual)]
-    costs = []
+    costs, checks = [], _checks(recipe, task)
     for index, stage in enumerate(stages):
         start = recipe.start(stage.policy)
         if not start.actor.size:
             raise SteepestError("This Controller has no parameters to tune.")
-        settings = filled(stage.method, task, start, recipe.steps)
-        if compiles and (sizes := gpu_sizes(task, method, settings, start.actor, recipe.steps)) is not None:
+        settings = filled(_with_scenarios(stage.method, specification, task), task, start, recipe.steps)
+        is_plain = compiles and not (specification.needs_search or specification.requirements)
+        if is_plain and (sizes := gpu_sizes(task, method, settings, start.actor, recipe.steps)) is not None:
             sizes = sizes if has_gpu() else None
             settings = filled(method.replace(sizes or {}), task, start, recipe.steps)
         settings.check(task, start.actor)
         stages[index] = stage._replace(method=settings, step_cost=_step_cost(task, settings, start.actor.size))
-        costs.append(settings.least_steps(start.actor.size, task.horizon if task.time_limited else 1))
+        length = task.horizon if task.time_limited else 1
+        costs.append(settings.least_steps(start.actor.size, length))
+        if isinstance(settings, SearchMethod) and specification.needs_episodes:
+            audited = checks.audit + checks.hard + len(task.corner_scenarios)
+            costs[-1] += (settings.candidates(start.actor.size) * checks.hard + audited) * length
     first = next((n for n, stage in enumerate(stages) if stage.role == "rival" and stage.head_start), 0)
     budget = recipe.steps or default_budget(costs[first]) * (1 if recipe.target is None else 3)
     if budget < min(costs):
@@ -106,7 +140,39 @@ def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
         )
     open_ended = recipe.steps is None and recipe.target is None and recipe.validate_every != 0
     patience = 150 * min(task.horizon, 1000) * open_ended
-    return Plan(tuple(stages), budget, patience, validation_sizes(task, budget), compiles, sizes)
+    if sizes is not None:  # Analysing loops on the host would keep the GPU waiting.
+        checks = checks._replace(validates=False, steers=False)
+    held = specification.to_json() | {"require": [each.text for each in specification.requirements]}
+    return Plan(tuple(stages), budget, patience, validation_sizes(task, budget), compiles, sizes, checks, held)
+
+
+def _checks(recipe: Recipe, task: Task) -> Checks:
+    """With nothing asked for, only a loop that the user designed is steered: a gain, or a Controller."""
+    specification, start = recipe.specification, recipe.policy if isinstance(recipe.policy, Policy) else None
+    has_margins = not obstacle(recipe.task, start.actor if start else recipe.actor(Linear()))
+    is_designed = bool(start and (start.actor.controller or start.actor.is_gain))
+    steers = bool(specification.needs_search or specification.requirements or (has_margins and is_designed))
+    analysed = (3 if specification.names("margin") or not specification.needs_episodes else 2) * has_margins
+    played = min(len(specification.names("measure", "info", "return")) + 2, 8) * specification.needs_episodes
+    return Checks(
+        validates=steers or has_margins,
+        strict=steers or bool(task.natural_scales()),
+        steers=steers,
+        hard=analysed + played,
+        analysed=analysed,
+        audit=32 if task.cheap else 12,
+        every=4,
+        closing=(300 if task.cheap else 60) if specification.requirements else 100,
+    )
+
+
+def _with_scenarios(method: Method, specification: Specification, task: Task) -> Method:
+    """Along a bound, returns differ little, and a worst share takes enough scenarios to have one."""
+    if not isinstance(method, SearchMethod) or method.episodes or not specification.needs_search:
+        return method
+    least, most = (8, 64) if task.cheap else (2, 16)
+    episodes = int(np.clip(math.ceil(2 / (specification.objective.share or 1)), least, most))
+    return method.replace({"episodes": episodes, "max_rounds": method.max_rounds or 4})
 
 
 def _step_cost(task: Task, method: Method, size: int) -> float:

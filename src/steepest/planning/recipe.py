@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from steepest.core.errors import SteepestError, checked_seed, finite_number, whole_number
+from steepest.evaluation.requirements import Specification, specify
 from steepest.methods.declare import PYTHON_OBJECT, Method
 from steepest.methods.registry import settings_for
 from steepest.planning import start
@@ -13,6 +14,7 @@ from steepest.policy.actors.base import Actor
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import Shape
 from steepest.tasks.base import Task
+from steepest.tasks.facts import Facts, Survey
 from steepest.tasks.identity import start_identity
 from steepest.tasks.policies import network_for
 
@@ -26,9 +28,15 @@ class Recipe:
     target: float | None = None
     seed: int = 0
     validate_every: int | None = None
+    specification: Specification = None  # type: ignore[assignment]  # By default the task's own.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seed", checked_seed(self.seed))
+        specification = self.specification or specify(self.task)
+        actor = self.policy.actor if isinstance(self.policy, Policy) else None
+        if specification.requirements:
+            specification = specification.suited(actor or network_for(shapes.Linear(), self.task))
+        object.__setattr__(self, "specification", specification)
         for name, least in (("steps", 1), ("validate_every", 0)):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, whole_number(name, value, least))
@@ -55,7 +63,15 @@ class Recipe:
             "policy": policy,
             "start": start_identity(self.policy),
             **{name: getattr(self, name) for name in ("steps", "target", "seed", "validate_every")},
+            **self.specification.to_json(),
+            "measures": self.measure_facts(),
         }
+
+    def measure_facts(self) -> Facts:
+        """Of the user's measures that are required, since others would lead to another result."""
+        specification, own = self.specification, self.task.measures()
+        used = {name: specification.measures[name] for name in specification.names("measure") if name not in own}
+        return Survey(used).facts if used else {}
 
 
 def stored_method(stored: Mapping[str, Any], given: Method | None = None) -> Method:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from steepest.core.statistics import Interval
+from steepest.reports import requirements
 from steepest.reports.charts import Chart, Series, costs_on_log_axis
 from steepest.reports.page import Page, Section
 from steepest.reports.tables import Table
@@ -15,6 +16,7 @@ Rows = Sequence[Mapping[str, Any]]
 _MAX_ROWS = 400
 _MAX_DIAGNOSTICS = 8
 _NOT_DIAGNOSTICS = {"iteration", "steps", "seconds", "return", "episodes", "validation", "best"}
+_SAID_ELSEWHERE = {"notes", "out", "requirements", "margins", "stability"}
 ENDINGS = {
     "budget": "The budget is spent",
     "target": "The target is confirmed",
@@ -31,9 +33,12 @@ def run_page(record: Mapping[str, Any], result: Mapping[str, Any], history: Rows
     checked = _thinned([row for row in history if row["validation"] is not None])
     levels = [] if recipe["target"] is None else [("target", recipe["target"])]
     curves = [_curve(rows, checked, axis, levels) for axis in ("steps", "seconds")]
-    facts = {name.replace("_", " "): value for name, value in result.items() if name not in ("notes", "out")}
+    facts = {name.replace("_", " "): value for name, value in result.items() if name not in _SAID_ELSEWHERE}
+    asked = result.get("requirements")
     task = recipe["task"]
-    general = {name.replace("_", " "): value for name, value in recipe.items() if name not in ("task", "settings")}
+    general = {
+        name.replace("_", " "): value for name, value in recipe.items() if name not in ("task", "settings", "measures")
+    }
     settings = [
         Table.of_pairs({"task": task["label"], "arguments": task["args"] or None, **general}, "As asked for"),
         *(
@@ -44,8 +49,9 @@ def run_page(record: Mapping[str, Any], result: Mapping[str, Any], history: Rows
     ]
     return Page(
         f"{result['chosen']} on {task['label']}",
-        [*headline(result), *result["notes"]],
+        [*headline(result), *([requirements.verdict(asked)] if asked else []), *result["notes"]],
         [
+            *([Section("Requirements", tables=[requirements.table(asked)])] if asked else []),
             Section("Learning", charts=curves),
             Section("Result", tables=[Table.of_pairs(facts)]),
             Section("Diagnostics", charts=_diagnostics(rows), folded=True),
@@ -62,6 +68,7 @@ def headline(result: Mapping[str, Any]) -> list[str]:
         f"{ENDINGS[result['stopped']]} after {result['steps']:,} steps ({result['evaluation_steps']:,} more for "
         f"evaluation) and {result['seconds']:.1f} s.",
         f"Return {interval:.6g} on {result['episodes']:,} fresh episodes{failures}.",
+        *result.get("stability", "").splitlines(),
     ]
 
 

@@ -55,7 +55,7 @@ def _differentiate(plant: Plant, actor: Actor, leak: float, weights: Weights, se
             return end
 
         own, tap = weights._replace(params=params), functools.partial(_tap, actor, leak)
-        episodes, faults = compiled.play(plant, actor, False, True, own, seeds, limit, None, loop, tap)
+        episodes, faults = compiled.play(plant, actor, False, False, True, own, seeds, limit, None, loop, tap)
         return episodes.returns.sum(), (episodes, faults, rewards)
 
     # With a copy of the parameters for each episode, one backward pass keeps their gradients apart.

@@ -67,10 +67,11 @@ class CompiledRollouts(Rollouts):
         noise: Array | None = None,
         record: bool = False,
         measure: bool = False,
-        info: bool = False,  # A plant's steps carry none.
+        info: bool = False,  # A plant's steps carry none, but a record then has its states.
     ) -> Episodes:
         with jax_scope(self.large):
-            played, faults = _play(self.task, actor, record, measure, weights, seeds, limit or self.task.horizon, noise)
+            kept = record, record and info, measure
+            played, faults = _play(self.task, actor, *kept, weights, seeds, limit or self.task.horizon, noise)
         episodes: Episodes = jax.device_get(played)
         trajectories = episodes.trajectories and pad(episodes.trajectories, episodes.lengths.max())
         return episodes._replace(trajectories=trajectories, faults=tuple(self.describe(faults, episodes.failed)))
@@ -160,12 +161,14 @@ class _Playing(NamedTuple):
     fault: Array
     sums: tuple[Array, ...]
     trajectories: Batch | None
+    states: Any
 
 
 def play(
     plant: Plant,
     actor: Actor,
     record: bool,
+    with_states: bool,
     measure: bool,
     weights: Weights,
     seeds: Array,
@@ -175,6 +178,9 @@ def play(
     tap: Tap | None = None,
 ) -> tuple[Episodes, Faults]:
     bound, first = actor.bind(jnp, weights), _fresh(plant, actor, seeds)
+
+    def visible(slots: Slots) -> Any:
+        return slots.episode.state if with_states else None
 
     def step(now: _Playing) -> _Playing:
         kick = None if noise is None else noise[now.time] * weights.spread[None]
@@ -196,6 +202,7 @@ def play(
             jnp.where(running, faults.column, now.fault),
             tuple(total + moved**power for power, total in enumerate(now.sums, 1)),
             trajectories,
+            jax.tree.map(lambda rows, new: rows.at[now.time + 1].set(new), now.states, visible(slots)),
         )
 
     blank = None
@@ -203,8 +210,9 @@ def play(
         row = jax.eval_shape(lambda: _step(plant, actor, bound, first, None)[1])
         blank = jax.tree.map(lambda field: jnp.zeros((plant.horizon, *field.shape), field.dtype), row)
     zero, sums = first.age, (jnp.zeros_like(first.inputs),) * 2 * measure
+    states = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (plant.horizon + 1, *leaf.shape)), visible(first))
     begun = _Playing(
-        jnp.zeros((), int), first, zero == 0, zero * 0.0, zero, zero != 0, zero * 0.0, zero - 1, sums, blank
+        jnp.zeros((), int), first, zero == 0, zero * 0.0, zero, zero != 0, zero * 0.0, zero - 1, sums, blank, states
     )
     end = loop(lambda now: (now.time < limit) & now.running.any(), step, begun)
     moments = episode_moments(jnp, end.lengths, end.fault >= 0, first.inputs, *end.sums) if measure else None
@@ -213,7 +221,7 @@ def play(
         moments = jax.vmap(functools.partial(normaliser.pool, jnp))(groups)
     cut = end.running & (limit < plant.horizon)
     episodes = Episodes(end.returns, end.lengths, end.failed, cut, end.final_rewards, moments, end.trajectories)
-    return episodes, Faults(end.fault, seeds, end.lengths)
+    return episodes._replace(states=end.states), Faults(end.fault, seeds, end.lengths)
 
 
-_play = jit(static_argnums=(0, 1, 2, 3))(play)
+_play = jit(static_argnums=(0, 1, 2, 3, 4))(play)

@@ -42,7 +42,7 @@ def join_episodes(pieces: Sequence[Episodes], order: Array | slice = slice(None)
                 :, order
             ]
     outcome = join([piece[:5] for piece in pieces])
-    return Episodes._make([*outcome, inputs, trajectories, faults, info or None, step_info or None])
+    return Episodes._make([*outcome, inputs, trajectories, faults, info or None, step_info or None, None])
 
 
 def _steps_of(piece: Episodes, name: str, steps: int) -> Array:

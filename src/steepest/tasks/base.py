@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import gymnasium
+import numpy as np
 
 from steepest.core.errors import SteepestError, unknown
 from steepest.core.objective import Outcomes
@@ -18,6 +19,7 @@ from steepest.policy.spaces import MAX_SIZE, Actions, Observations, Space
 from steepest.tasks.identity import identify, naming
 
 MAX_HORIZON = 10_000_000
+CORNER_DRAWS = 4
 
 Termination: TypeAlias = Literal["failure", "goal", "neutral"]
 
@@ -127,6 +129,7 @@ class Task(abc.ABC):
     cheap = False  # True when a step costs far less than learning from it.
     max_slots = 128  # The most simulations worth stepping side by side.
     overhead_steps = 0  # Spent on examining it, and not yet counted by any rollouts.
+    corners: tuple[dict[str, Array], ...] = ()  # Entries of the first state, which `corner_scenarios` have.
     episodes_begun = 0  # In this process, by the host's rollouts.
 
     @property
@@ -145,6 +148,11 @@ class Task(abc.ABC):
     def max_steps(self) -> int:
         """Where rollouts cut an episode. It is beyond `horizon` if that was only observed."""
         return self.traits.guard or self.horizon
+
+    @property
+    def corner_scenarios(self) -> Array:
+        """The highest seeds: a few for each corner, which draw whatever it leaves open."""
+        return np.arange(2**32 - CORNER_DRAWS * len(self.corners), 2**32, dtype=np.uint64)
 
     @functools.cached_property
     def observations(self) -> Observations:
@@ -166,6 +174,10 @@ class Task(abc.ABC):
 
     def fastest(self, allow_jax: bool = True) -> "Task":
         """The quickest task that is provably this one."""
+        return self
+
+    def reporting(self) -> "Task":
+        """This task in a form whose steps give their `info`."""
         return self
 
     def skip(self, episodes: int) -> None:  # noqa: B027 (a seed decides most tasks' episodes)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,6 +11,7 @@ import steepest
 from steepest.core import storage
 from steepest.core.errors import SteepestError
 from steepest.core.runtime import has_gpu, one_blas_thread
+from steepest.evaluation.requirements import Measures, specify
 from steepest.methods.declare import Method
 from steepest.methods.registry import settings_for
 from steepest.planning.plan import Plan, plan
@@ -21,6 +22,7 @@ from steepest.policy.actors.controller import Controller
 from steepest.policy.loading import load
 from steepest.policy.policy import Policy
 from steepest.rollouts import Rollouts, open_rollouts
+from steepest.tasks.facts import differences
 from steepest.tasks.resolve import TaskLike, resolve
 from steepest.tasks.stored import check_same_start, check_same_task, checked_identity, from_record
 from steepest.training import migration
@@ -42,6 +44,10 @@ def train(
     workers: int | None = None,
     out: str | Path | None = None,
     *,
+    measures: Measures | None = None,
+    require: Iterable[str] | str | None = None,
+    objective: str | float = "mean",
+    corners: Sequence[Mapping[str, Any]] | None = None,
     env_args: Mapping[str, Any] | None = None,
     callback: Callback | None = None,
     on_start: Announce | None = None,
@@ -60,6 +66,11 @@ def train(
         target: Stop once fresh episodes confirm this return.
         workers: Threads or processes for the simulator. The result does not depend on it.
         out: A folder for the policy, history, report and checkpoint.
+        measures: {name: function from a `Trajectory` to one number}, for `require` to name.
+        require: Bounds to hold on every scenario, such as "overshoot <= 0.1": on measures, margins, "return" or
+            numbers in an environment's `info`. The run's `met` and `requirements` give the answer.
+        objective: Of the returns: "mean", "worst", or a share, where 0.1 is the mean of the worst tenth.
+        corners: Further scenarios that must meet the requirements, as entries of a Plant's first state.
         callback: Called with each row of the history.
         on_start: Called with what was chosen and the budget, before the first step.
         validate_every: Steps between validations; 0 for only at the end. By default they are paced by cost.
@@ -68,10 +79,10 @@ def train(
     began = time.perf_counter()
     if path := None if out is None else Path(out):
         refuse_taken(path)
-    recipe = _recipe(
-        task, env_args, method, policy, steps=steps, target=target, seed=seed, validate_every=validate_every
-    )
-    with _trainer(recipe, plan(recipe, _gpu_unless(cluster)), workers, cluster, began) as trainer:
+    numbers = {"steps": steps, "target": target, "seed": seed, "validate_every": validate_every}
+    recipe = _recipe(task, env_args, method, policy, measures, require, objective, corners, **numbers)
+    planned, identity = plan(recipe, _gpu_unless(cluster)), recipe.task.identity() if path else None
+    with _trainer(recipe, planned, workers, cluster, began, identity) as trainer:
         start = recipe.policy if isinstance(recipe.policy, Policy) else None
         with RunFolder.create(path, trainer.record, start) if path else contextlib.nullcontext() as folder:
             return trainer.run(folder, callback, on_start)
@@ -91,6 +102,7 @@ def resume(
     env_args: Mapping[str, Any] | None = None,
     method: Method | None = None,
     controller: Controller | None = None,
+    measures: Measures | None = None,
     callback: Callback | None = None,
     on_start: Announce | None = None,
     cluster: Any = None,
@@ -98,7 +110,8 @@ def resume(
     """Go on with the run in `out`, to end exactly where an unbroken one would.
 
     A folder holds no code, so give again whatever was code: the `task` unless it is a registered id, the
-    `controller`, and a `method` whose settings hold functions. `steps` is a new total budget.
+    `controller`, the `measures` that are required, and a `method` whose settings hold functions.
+    `steps` is a new total budget.
     """
     began = time.perf_counter()
     folder = RunFolder(Path(out))
@@ -112,8 +125,17 @@ def resume(
             identity, settings = checked_identity(stored["task"]), stored_method(stored, method)
             shape, start = stored["policy"], stored["start"]
             policy = load(folder.path / START, controller) if shape == "start" else shape and shapes.from_json(shape)
-            numbers = [stored[name] for name in ("steps", "target", "seed", "validate_every")]
-        recipe = Recipe(from_record(identity, task, env_args), settings, policy, *numbers)
+            numbers = {name: stored[name] for name in ("steps", "target", "seed", "validate_every")}
+            wanted = {name: stored[name] for name in ("require", "objective", "corners") if name in stored}
+            facts = dict(stored.get("measures", {}))
+        if facts and not measures:
+            raise SteepestError(
+                "This run's measures are code. Give them again: measures=..., or --measures file.py:name."
+            )
+        specification = specify(from_record(identity, task, env_args), measures, **wanted)
+        recipe = Recipe(specification.task, settings, policy, specification=specification, **numbers)
+        if changed := differences(facts, recipe.measure_facts()):
+            raise SteepestError(f"This run's measures have changed, in {changed[0]}.")
         check_same_task(identity, recipe.task)
         check_same_start(start, policy)
         header, arrays = _checkpoint(folder, record, recipe)
@@ -134,9 +156,19 @@ def resume(
             return trainer.run(folder, callback, on_start)
 
 
-def _recipe(task: TaskLike, env_args: Any, method: str | Method, policy: PolicyLike, **numbers: Any) -> Recipe:
-    settings, resolved = settings_for(method), resolve(task, env_args)
-    return Recipe(resolved, settings, interpret(policy, resolved), **numbers)
+def _recipe(
+    task: TaskLike,
+    env_args: Any,
+    method: str | Method,
+    policy: PolicyLike,
+    measures: Any = None,
+    require: Any = None,
+    objective: Any = "mean",
+    corners: Any = None,
+    **numbers: Any,
+) -> Recipe:
+    settings, wanted = settings_for(method), specify(resolve(task, env_args), measures, require, objective, corners)
+    return Recipe(wanted.task, settings, interpret(policy, wanted.task), specification=wanted, **numbers)
 
 
 def _checkpoint(folder: RunFolder, record: dict[str, Any], recipe: Recipe) -> migration.Checkpoint:
@@ -159,6 +191,7 @@ def _essence(recipe: Mapping[str, Any]) -> list[Any]:
     given = {name: value for name, value in recipe["settings"].items() if value != defaults.get(name, value)}
     return [
         given,
+        *(recipe.get(name, usual) for name, usual in (("require", []), ("objective", 1), ("corners", []))),
         *(recipe[name] for name in ("task", "method", "policy", "start", "target", "seed", "validate_every")),
     ]
 
@@ -169,7 +202,7 @@ def _gpu_unless(cluster: Any) -> Callable[[], bool]:
 
 @contextlib.contextmanager
 def _trainer(
-    recipe: Recipe, planned: Plan, workers: int | None, cluster: Any, began: float, identity: Any = None
+    recipe: Recipe, planned: Plan, workers: int | None, cluster: Any, began: float, identity: Any
 ) -> Iterator[Trainer]:
     with stop_signals(), one_blas_thread(), _rollouts(recipe, planned, workers, cluster) as rollouts:
         yield Trainer(recipe, planned, rollouts, began, identity)

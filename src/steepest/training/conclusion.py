@@ -2,24 +2,27 @@
 
 import numpy as np
 
-from steepest.core.batch import Episodes
 from steepest.core.objective import Objective
 from steepest.evaluation import paired
 from steepest.policy.actors.base import Weights
 from steepest.training.validation import Scored, Validator
 
 
-def has_learnt(validator: Validator, score: Scored, start: Weights | None) -> bool:
+def untrained(weights: Weights) -> Weights:
+    return weights._replace(params=np.zeros_like(weights.params))
+
+
+def has_learnt(validator: Validator, score: Scored, start: Weights | None, objective: Objective) -> bool:
     """Whether the delivered policy beats the user's `start` or, without one, a policy that is all zeros."""
     delivered = score.candidate.weights
-    untrained = start or delivered._replace(params=np.zeros_like(delivered.params))
-    if np.array_equal(delivered.params, untrained.params):
+    first = start or untrained(delivered)
+    if np.array_equal(delivered.params, first.params):
         return False
-    for before in validator.rounds_beside(score.candidate._replace(weights=untrained), score):
-        after = Episodes(*(field[: len(before.returns)] for field in score[2:]), before.cut)
+    for before in validator.rounds_beside(score.candidate._replace(weights=first), score):
+        after = before._replace(**{name: getattr(score, name)[: len(before.returns)] for name in Scored._fields[2:]})
         # A few episodes cannot prove even a plain gain, so one that outweighs its own spread will do.
-        gains, ranks = after.returns - before.returns, [Objective().rank(each) for each in (after, before)]
-        if (gains.mean() > gains.std() and ranks[0] > ranks[1]) or paired.verdict(after, before) == "better":
+        gains, ranks = after.returns - before.returns, [objective.rank(each) for each in (after, before)]
+        if (gains.mean() > gains.std() and ranks[0] > ranks[1]) or paired.verdict(after, before, objective) == "better":
             return True
     return False
 
@@ -36,11 +39,12 @@ def nothing_learnt(score: Scored, is_warm: bool) -> str:
 
 
 def missed_target(target: float, score: Scored, was_barred: bool) -> str:
-    """`was_barred` says that failures alone have kept a policy from being confirmed."""
+    """`was_barred` says that failures or violations alone have kept a policy from being confirmed."""
     if score.mean < target:
         return f"The target of {target:g} was missed."
     if was_barred or score.failed.any():
         return (
-            f"The return is above the target of {target:g}, but failures kept it from being confirmed: none may fail."
+            f"The return is above the target of {target:g}, but failures kept it from being confirmed: "
+            "none may fail, be unstable or break a requirement."
         )
     return f"The return is above the target of {target:g}, but by too little for the episodes played to confirm it."

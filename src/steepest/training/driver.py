@@ -13,6 +13,7 @@ from steepest.policy.actors.base import Actor, Weights
 from steepest.rollouts import Rollouts
 from steepest.tasks.base import Task
 from steepest.training.centring import steadied
+from steepest.training.examiner import Examiner
 
 # For each family of methods. They are named and not imported, since only learners need JAX.
 _DRIVERS = {
@@ -49,6 +50,8 @@ class Report(NamedTuple):
 
 
 class Driver(abc.ABC):
+    examiner: Examiner | None = None  # Ranks populations by the run's specification.
+
     @property
     @abc.abstractmethod
     def cost(self) -> int:

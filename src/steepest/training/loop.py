@@ -22,8 +22,9 @@ from steepest.policy.policy import FILE_NAME, Policy
 from steepest.rollouts import Rollouts
 from steepest.training import migration
 from steepest.training.centring import centred, first_observation
-from steepest.training.conclusion import has_learnt, missed_target, nothing_learnt
+from steepest.training.conclusion import has_learnt, missed_target, nothing_learnt, untrained
 from steepest.training.driver import Candidate, Driver, open_driver
+from steepest.training.examiner import Examiner, steps_of
 from steepest.training.folder import CHECKPOINT, HISTORY, RunFolder, versions
 from steepest.training.interruption import interruption
 from steepest.training.run import Row, Run
@@ -42,20 +43,26 @@ class Progress:
     seconds: float = 0.0
     closed_at: int = -1  # The step count at which the closing validation was last made.
     overhead_steps: int = 0
+    episodes_begun: int = 0  # On a task whose episodes no seed decides.
     faults: int = 0
     first_fault: str | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
 
 
 class Trainer:
-    def __init__(self, recipe: Recipe, plan: Plan, rollouts: Rollouts, began: float, identity: Any = None) -> None:
-        """`identity` is the task's as first stored, when a run goes on."""
+    def __init__(self, recipe: Recipe, plan: Plan, rollouts: Rollouts, began: float, identity: Any) -> None:
+        """`identity` is the task's, as first stored."""
         self._recipe, self._plan, self._rollouts, self._began, self._identity = recipe, plan, rollouts, began, identity
         self._inherited: dict[str, Weights] = {}
         normalises = any(getattr(stage.method, "normalise", False) for stage in plan.stages)
         seen = first_observation(rollouts.task) if normalises else None
-        self._schedule = Schedule(plan.stages, functools.partial(_driver, recipe, rollouts, seen, self._inherited))
-        self._validator = Validator(rollouts, plan.validation, recipe.seed, recipe.target, recipe.validate_every)
+        self._examiner = examiner = Examiner(recipe, plan.checks, rollouts)
+        self._schedule = Schedule(
+            plan.stages, functools.partial(_driver, recipe, rollouts, examiner, seen, self._inherited)
+        )
+        self._validator = Validator(
+            rollouts, plan.validation, recipe.seed, recipe.target, recipe.validate_every, examiner
+        )
         self._progress, self._about = Progress(), recipe.task.about()
         self.history: list[Row] = []
         self._saved_best: Candidate | None = None
@@ -164,13 +171,21 @@ class Trainer:
                 f"The first: {progress.first_fault}."
             )
         is_judged = stopped in ("budget", "converged")
-        learnt = not is_judged or has_learnt(validator, score, start)
+        examiner, specification = self._examiner, recipe.specification
+        found = examiner.closing(best.actor, best.weights)
+        before = examiner.closing(best.actor, start) if start and specification.requirements else None
+        learnt = not is_judged or has_learnt(validator, score, start, specification.objective)
+        if not learnt and (examiner.is_alert and examiner.checks.steers):  # It may have paid for meeting bounds.
+            before = before or examiner.closing(best.actor, start or untrained(best.weights))
+            learnt = examiner.standing(found) < examiner.standing(before)
         notes += [] if learnt else [nothing_learnt(score, start is not None)]
         if is_judged and recipe.target is not None:
             notes.append(missed_target(recipe.target, score, validator.state.barred))
         if stopped == "converged" and not ((learnt or start) and facts.get("stable", True)):
             stopped = "stalled"
-        overhead = progress.overhead_steps + self._rollouts.overhead_steps
+        overhead = (
+            progress.overhead_steps + self._rollouts.overhead_steps + sum(map(steps_of, filter(None, (found, before))))
+        )
         return Run(
             policy=policy,
             last_policy=self._policy(self._schedule.candidate()),
@@ -193,12 +208,15 @@ class Trainer:
             notes=notes,
             out=folder.path if folder else None,
             plan=self._plan.to_json(),
+            requirements=found.rows(before if start else None),
+            margins=found.shown_margins,
         )
 
     def _save(self, folder: RunFolder) -> None:
         validation, best = self._validator.snapshot(self._recipe.policy)
         overhead = self._progress.overhead_steps + self._rollouts.overhead_steps
         progress = dataclasses.replace(self._progress, seconds=self._seconds, overhead_steps=overhead)
+        progress.episodes_begun = self._rollouts.task.episodes_begun
         header = self.record | {"progress": dataclasses.asdict(progress), "validation": validation}
         header["versions"] = versions() | self._first_versions  # A race loads JAX only when it needs it.
         history = np.frombuffer(json.dumps(self.history).encode(), np.uint8)
@@ -230,6 +248,7 @@ class Trainer:
         is_exact = self._schedule.restore(
             saved if is_ours else migration.fitted(saved, self._schedule, self._inherited)
         )
+        self._rollouts.task.skip(progress.episodes_begun)
         self._validator.restore(header["validation"], trees.branch(arrays, "best"), self._recipe)
         self._saved_best = self._validator.best  # After Ctrl-C, the folder's policy is newer than this one.
         first = self._first_versions = dict(header.get("versions", {})) | {"steepest": steepest.__version__}
@@ -245,10 +264,14 @@ class Trainer:
             progress.notes += [note for note, holds in notes.items() if holds and note not in progress.notes]
 
 
-def _driver(recipe: Recipe, rollouts: Rollouts, seen: Array, inherited: Mapping[str, Weights], stage: Stage) -> Driver:
+def _driver(
+    recipe: Recipe, rollouts: Rollouts, examiner: Examiner, seen: Array, inherited: Mapping[str, Weights], stage: Stage
+) -> Driver:
     """`inherited` has the last policy of each stage that another release began."""
     start = recipe.start(stage.policy)
     start = start if seen is None else centred(start, seen)
     if (last := inherited.get(stage.role)) and last.params.shape == start.weights.params.shape:
         start = start._replace(weights=last)
-    return open_driver(stage.method, start, rollouts, recipe.seed)
+    driver = open_driver(stage.method, start, rollouts, recipe.seed)
+    driver.examiner = examiner
+    return driver

@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 from steepest.core.statistics import Interval, mean_interval
 from steepest.core.trees import Array
+from steepest.evaluation.findings import answer, are_met
+from steepest.evaluation.margins import Margins
 from steepest.policy.policy import Policy
 
 Row: TypeAlias = dict[str, Any]
@@ -30,6 +32,8 @@ class Run:
         path: The rollout path that ran.
         facts: Exact results, where the task allows them.
         notes: What the user should know, such as episodes that were not finite.
+        requirements: A row for each, from fresh scenarios and any corners. `met` says whether the user's all hold.
+        margins: Stability and margins on those scenarios, where there are any.
         plan: Every value that the run used, as `run.json` has it.
     """
 
@@ -54,6 +58,8 @@ class Run:
     notes: list[str]
     out: Path | None
     plan: dict[str, Any]
+    requirements: list[dict[str, Any]]
+    margins: Margins | None
 
     def __repr__(self) -> str:
         return f"Run(score={self.score:.6g}, steps={self.steps}, method={self.chosen!r}, stopped={self.stopped!r})"
@@ -62,6 +68,10 @@ class Run:
     def interval(self) -> Interval:
         """The score, and the ends of its 95% interval."""
         return mean_interval(self.returns)
+
+    @property
+    def met(self) -> bool:
+        return are_met(self.requirements)
 
     def summary(self) -> dict[str, Any]:
         """The result as JSON values."""
@@ -85,5 +95,6 @@ class Run:
             "policy": str(self.policy.actor),
             "out": self.out and str(self.out),
             "notes": self.notes,
+            **answer(self.requirements, self.margins),
             **self.facts,
         }

@@ -21,6 +21,7 @@ from steepest.policy import normaliser
 from steepest.policy.actors.base import Weights
 from steepest.rollouts import Rollouts
 from steepest.training.driver import Candidate, Driver, EpisodeBudget, Report
+from steepest.training.examiner import Examiner
 
 _AVERAGED = 0.2
 _OUTCOMES = ("returns", "lengths", "failed", "cut", "final_rewards")
@@ -29,7 +30,7 @@ _OUTCOMES = ("returns", "lengths", "failed", "cut", "final_rewards")
 class SearchDriver(Driver):
     def __init__(self, settings: SearchMethod, start: Start, rollouts: Rollouts, seed: int) -> None:
         self._settings, self._start, self._rollouts, self._seed = settings, start, rollouts, seed
-        actor, self._scenarios, self._objective = start.actor, settings.episodes, objective.Objective()
+        actor, self._scenarios = start.actor, settings.episodes
         box = (start.weights.params.astype(float), settings.spreads(actor), *actor.search_box[1:])
         self._search: Search[Any] = implementation(settings)(settings, *box, seed)
         self._budget = EpisodeBudget(rollouts.task, self._search.population * self._scenarios)
@@ -41,23 +42,33 @@ class SearchDriver(Driver):
 
     @property
     def cost(self) -> int:
-        return self._budget.cost * round(self._rounds)
+        return self._budget.cost * round(self._rounds) + self._examined
 
     def fits(self, remaining: int) -> bool:
         """The last generation makes do with fewer rounds."""
-        return self._budget.cost <= remaining
+        return self._budget.cost + self._examined <= remaining
 
     def advance(self, remaining: int, progress: float) -> Report:
-        episodes = self._play(self._search.ask(), remaining)
-        shifted = episodes._replace(returns=episodes.returns - self._survival_bonus(episodes) * episodes.lengths)
-        fitness, search = self._by_candidate(objective.fitness(shifted)), self._search
-        search.tell(self._objective.value(fitness))
+        search, points = self._search, self._search.ask()
+        violations, hard, examined = np.zeros(()), None, 0
+        if examiner := self._steering:
+            limit = remaining // (self._budget.episodes + examiner.episodes(len(points)))
+            centre, population = self._weights(search.x), self._weights(points)
+            violations, hard, examined = examiner.judge(self._start.actor, centre, population, limit)
+        episodes = self._play(points, remaining - examined)
+        bonus = self._survival_bonus(episodes)
+        fitness = self._by_candidate(_fitness(episodes, bonus))
+        values = self._objective.value(fitness)
+        if hard and self._objective.share == 0:
+            values = np.minimum(values, _fitness(hard, bonus).reshape(len(points), -1).min(axis=1))
+        search.tell(objective.demoted(values, self._by_candidate(episodes.failed).sum(axis=1), violations))
         self._average = recent_average(self._average, search.x, search.generation, _AVERAGED)
         if self._settings.max_rounds > 1 and fitness.shape[1] > 1:
             self._rounds = next_rounds(self._rounds, fitness, self._settings.max_rounds)
         charged = objective.with_failures_charged(episodes.returns / episodes.lengths, self._rollouts.task.horizon, 1)
         returns = np.where(episodes.failed, np.minimum(episodes.returns, charged), episodes.returns)
-        return Report.of(episodes, float(np.quantile(self._objective.value(self._by_candidate(returns)), 0.75)))
+        level = float(np.quantile(self._objective.value(self._by_candidate(returns)), 0.75))
+        return Report.of(episodes, level)._replace(steps=episodes.steps + examined)
 
     def candidates(self) -> list[Candidate]:
         """Under noisy returns a search wanders about its optimum, and its recent average lies closer."""
@@ -67,6 +78,7 @@ class SearchDriver(Driver):
     def snapshot(self) -> dict[str, Array]:
         search = self._search
         state = {"search": search.state._asdict() | {"x0": search.x0, "unit": search.sigma}, "moments": self._moments}
+        state |= {"examiner": self._steering.snapshot()} if self._steering else {}
         counters = np.array([search.generation, self._budget.longest, self._rounds, self._first_pay])
         rest = {"average": self._average, "counters": counters, "delivered": self._weights(search.x)}
         return trees.flatten({"state": state, **rest})
@@ -77,7 +89,22 @@ class SearchDriver(Driver):
         self._moments, self._average = Moments(**trees.branch(saved, "state.moments")), saved["average"]
         generation, longest, self._rounds, self._first_pay = saved["counters"].tolist()
         search.generation, self._budget.longest = int(generation), int(longest)
+        if self._steering:
+            self._steering.restore(trees.branch(saved, "state.examiner"))
         return True
+
+    @property
+    def _steering(self) -> Examiner | None:
+        return self.examiner if self.examiner and self.examiner.checks.steers else None
+
+    @property
+    def _objective(self) -> objective.Objective:
+        return self.examiner.specification.objective if self.examiner else objective.Objective()
+
+    @property
+    def _examined(self) -> int:
+        """The most steps that the next generation takes on the hard scenarios."""
+        return self._steering.episodes(self._search.population) * self._budget.longest if self._steering else 0
 
     def _play(self, points: Array, remaining: int) -> Episodes:
         """Every candidate meets the same scenarios. More come as further rounds, so no shape ever changes."""
@@ -85,7 +112,7 @@ class SearchDriver(Driver):
         weights = self._weights(points)
         weights = weights._replace(params=np.repeat(weights.params, self._copies, axis=0))
         rounds: list[Episodes] = []
-        while len(rounds) < round(self._rounds) and self.fits(remaining):
+        while len(rounds) < round(self._rounds) and self._budget.cost <= remaining:
             scenarios, limit = np.tile(seeds.draw(rng, self._scenarios), len(points)), self._budget.limit(remaining)
             played = self._rollouts.play(
                 self._start.actor,
@@ -145,3 +172,7 @@ class SearchDriver(Driver):
     def _weights(self, params: Array) -> Weights:
         weights = self._start.weights._replace(params=params.astype(self._start.weights.params.dtype))
         return normaliser.applied(np, weights, self._moments) if self._settings.normalise else weights
+
+
+def _fitness(episodes: Episodes, survival_bonus: float) -> Array:
+    return objective.fitness(episodes._replace(returns=episodes.returns - survival_bonus * episodes.lengths))

@@ -8,10 +8,11 @@ import numpy as np
 
 from steepest.core import seeds, trees
 from steepest.core.batch import Episodes
-from steepest.core.objective import Objective, Outcomes
+from steepest.core.objective import Objective, Outcomes, Rank
 from steepest.core.seeds import Purpose
 from steepest.core.statistics import mean_interval
 from steepest.core.trees import Array
+from steepest.evaluation.findings import SLACK
 from steepest.planning.plan import Validation
 from steepest.planning.recipe import Recipe
 from steepest.policy import normaliser, shapes
@@ -19,6 +20,7 @@ from steepest.policy.actors.base import Weights
 from steepest.rollouts import Rollouts
 from steepest.rollouts.pieces import join_episodes
 from steepest.training.driver import Candidate, Report
+from steepest.training.examiner import Examiner, steps_of
 from steepest.training.migration import known
 
 # What may be spent on each kind of check, for each step of training.
@@ -28,6 +30,7 @@ _FULL_SHARE = 0.1
 _FULL_SHARE_WITH_TARGET = 0.03
 _SCREEN_SPACING = 0.05  # Of the steps so far: late in a run, a policy changes slowly.
 _NEAR = 0.1
+_CLOSE = 0.1  # Of the return or the progress: the most that a network gives up for stability.
 _MOST_ROUNDS_FOR_TRIES = 8
 _FORGIVING = 0.3  # At each check, the worst return remembered moves this far toward the latest mean.
 _KEPT = ("champion", "challenger", "score")
@@ -69,7 +72,9 @@ class State:
     screen_mark: list[float] | None = None  # The failures and the mean of the last screen that was a real advance.
     screen_marked_at: int = 0
     scores: int = 0  # Closing scores that fell short of a target which had seemed confirmed.
-    barred: bool = False  # Whether failures alone have kept a policy from being confirmed.
+    barred: bool = False  # Whether failures or violations alone have kept a policy from being confirmed.
+    excess: list[float] | None = None  # The champion's worst in each column of `Findings.excess`, once examined.
+    blank_at: int = -1  # When an examination last found no equilibrium.
     observed: dict[str, list[float]] | None = None  # Where a Controller's observations lay in the closing score.
 
 
@@ -77,10 +82,18 @@ class Validator:
     """Every candidate is screened on the same few episodes. Now and then, the best of them meets the full set."""
 
     def __init__(
-        self, rollouts: Rollouts, sizes: Validation, seed: int, target: float | None, every: int | None
+        self,
+        rollouts: Rollouts,
+        sizes: Validation,
+        seed: int,
+        target: float | None,
+        every: int | None,
+        examiner: Examiner | None = None,
     ) -> None:
         self._rollouts, self._sizes, self._seed, self._target, self._every = rollouts, sizes, seed, target, every
-        self.state, self._rank = State(), Objective().rank
+        self._examiner = examiner if examiner and examiner.checks.validates else None
+        self._is_strict = bool(self._examiner and self._examiner.checks.strict)
+        self.state, self._rank = State(), (examiner.specification.objective if examiner else Objective()).rank
         self._champion: Scored | None = None  # The best on the full set.
         self._challenger: Scored | None = None  # The best screened since the last full validation.
         self._score: Scored | None = None  # The closing score that upheld the target.
@@ -120,18 +133,23 @@ class Validator:
         worst = screened.mean if state.worst is None else state.worst
         state.worst = min(worst + _FORGIVING * (screened.mean - worst), float(episodes.returns.min()))
         self._mark_screen(screened)
-        confirmed = self._target is not None and self._passes(screened) and self._confirm(candidate)
+        confirmed = (
+            self._target is not None
+            and self._passes(screened)
+            and self._complies(screened)
+            and self._confirm(candidate)
+        )
         state.screen_cost, state.screened_at, state.credit_at_screen = state.steps - before, steps, state.credit
         # A policy that the user started from gives way only to one that beats it on the full set.
         if confirmed and not (self._champion and self._champion.steps == 0):
             if self._upholds(candidate, steps):
-                self._champion, self._challenger = screened, None
+                self._champion, self._challenger, state.excess = screened, None, None
             elif thorough:
                 self._promote(screened)
         elif confirmed or thorough:
             if self._promote(screened) and confirmed:
                 self._upholds(candidate, steps)
-        elif not self._challenger or self._rank(screened) >= self._rank(self._challenger):
+        elif not self._challenger or self._is_steered or self._rank(screened) >= self._rank(self._challenger):
             self._challenger = screened
         share = _FULL_SHARE if self._target is None else _FULL_SHARE_WITH_TARGET
         cost = episodes.steps * (state.size / self._screen_size - 1)
@@ -154,6 +172,8 @@ class Validator:
         has_moved = state.mark is not None and (state.mark != state.first or steps > 4 * patience)
         idle = steps - max(state.marked_at, state.screen_marked_at)
         is_safe = self._champion is not None and not self._champion.failed.any()
+        if self._examiner and self._examiner.has_hope and state.excess:
+            is_safe &= not self._examiner.violations(np.array(state.excess))[:3].any()
         return has_moved and is_safe and idle > max(patience, 0.4 * steps)
 
     def score(self, candidate: Candidate, steps: int, is_confirmed: bool = False) -> Scored:
@@ -235,16 +255,53 @@ class Validator:
             state.full_steps += rest.steps
             scored = scored.joined(rest)
         state.judged_at = state.screened_at
-        if champion and self._rank(scored) <= self._rank(champion):
+        excess, ours, theirs = self._contest(scored, champion) if champion else (None, None, None)
+        if ours and theirs and ours <= theirs:
             return False
-        if (
-            champion is None
-            or self._rank(scored).safety > self._rank(champion).safety
-            or self._is_advance(scored.mean, state.mark)
-        ):
+        # A reserve's own ups and downs are no progress.
+        sounder = [(rank.safety, np.round(rank.compliance[:4], 2).tolist()) for rank in (ours, theirs) if rank]
+        if not sounder or sounder[0] > sounder[1] or self._is_advance(scored.mean, state.mark):
             state.mark, state.marked_at = scored.mean, scored.steps
-        self._champion = scored
+        self._champion, state.excess = scored, excess
         return True
+
+    def _contest(self, scored: Scored, champion: Scored) -> tuple[list[float] | None, Rank, Rank]:
+        """The challenger's excess, and both ranks. Neither is examined where that could not change the outcome."""
+        state, examiner, ours, theirs = self.state, self._examiner, self._rank(scored), self._rank(champion)
+        best = max(ours.value, theirs.value)
+        is_close = abs(ours.value - theirs.value) <= _CLOSE * max(best - (state.first or 0.0), abs(best))
+        is_worth_it = self._is_strict or (is_close and scored.steps > 2 * state.blank_at)
+        if not (examiner and is_worth_it and ours.safety == theirs.safety):
+            return None, ours, theirs
+        if state.excess is None or self._is_steered:  # Harder scenarios may have been found since.
+            again = self._examine(champion, state.excess is None)
+            state.excess = np.maximum(again, state.excess or again).tolist()
+        theirs = self._rank(champion, examiner.violations(np.array(state.excess)))
+        if not any(theirs.compliance) and ours.value <= theirs.value:
+            return None, theirs, theirs
+        excess = self._examine(scored)
+        return excess.tolist(), self._rank(scored, examiner.violations(excess)), theirs
+
+    def _examine(self, scored: Scored, whole: bool = True) -> Array:
+        """Its worst excess on the hard scenarios and, if `whole`, on the survey."""
+        examiner = self._examiner
+        assert examiner is not None
+        scenarios = np.append(examiner.hard, examiner.survey[: None if whole else 0])
+        found = examiner.read(*scored.candidate[1:], scenarios, None if whole else examiner.checks.analysed)
+        self.state.steps += steps_of(found)
+        if whole and not (found.margins and found.margins.exists.any()):
+            self.state.blank_at = scored.steps
+        return found.excess.max(axis=0, initial=SLACK)
+
+    def _complies(self, scored: Scored) -> bool:
+        """A target is no reason to stop with a loop that is unstable or breaks the user's requirements."""
+        is_broken = self._examiner and self._is_strict and self._examiner.violations(self._examine(scored))[:3].any()
+        self.state.barred |= bool(is_broken)
+        return not is_broken
+
+    @property
+    def _is_steered(self) -> bool:
+        return bool(self._examiner and self._examiner.is_alert)
 
     def _is_advance(self, mean: float, mark: float | None) -> bool:
         return mean - (mark or 0.0) > 0.01 * min(abs(mean - (self.state.first or 0.0)), abs(mean))
@@ -257,7 +314,7 @@ class Validator:
 
     def _passes(self, outcomes: Outcomes) -> bool:
         """Whether these episodes meet the target, with no failure."""
-        safety, value = self._rank(outcomes)
+        safety, _, value = self._rank(outcomes)
         is_above = self._target is not None and value >= self._target
         self.state.barred |= is_above and safety != (0, 0)
         return is_above and safety == (0, 0)

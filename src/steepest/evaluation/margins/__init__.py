@@ -2,6 +2,6 @@
 
 from steepest.evaluation.margins.api import Analyser, margins
 from steepest.evaluation.margins.loop import obstacle
-from steepest.evaluation.margins.results import NAMES, Margins
+from steepest.evaluation.margins.results import NAMES, STABLE, Margins
 
-__all__ = ["NAMES", "Analyser", "Margins", "margins", "obstacle"]
+__all__ = ["NAMES", "STABLE", "Analyser", "Margins", "margins", "obstacle"]

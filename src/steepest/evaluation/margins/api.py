@@ -1,5 +1,6 @@
 """`margins` for one policy, and the `Analyser` for a search's populations."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,16 +11,15 @@ from steepest.core.errors import SteepestError, checked_seed, unknown, whole_num
 from steepest.core.runtime import jax_scope, one_blas_thread
 from steepest.core.trees import Array
 from steepest.evaluation.margins import frequency
-from steepest.evaluation.margins.equilibrium import FORCED, Equilibria
+from steepest.evaluation.margins.equilibrium import FORCED, Equilibria, Origin
 from steepest.evaluation.margins.loop import Loop, as_plant, obstacle
-from steepest.evaluation.margins.results import LIMITS, NAMES, SIDES, Margins, higher_is_worse
+from steepest.evaluation.margins.results import LIMITS, NAMES, SIDES, STABLE, Margins, higher_is_worse
 from steepest.evaluation.margins.structure import NEUTRAL, Structure, block, hidden_count
 from steepest.policy.actors.base import Actor, Weights
 from steepest.tasks.base import Task
+from steepest.tasks.linear.system import LinearSystem
 from steepest.tasks.policies import as_policy
 from steepest.tasks.resolve import TaskLike, resolve
-
-_STABLE = 1 - 1e-10  # A pole on the unit circle may be rounded to just inside it.
 
 
 def margins(
@@ -43,13 +43,18 @@ def margins(
 
 
 class Analyser:
-    """Margins of any weights for one task and actor. Its programs are compiled once, on the first call."""
+    """Margins of any weights for one task and actor. Its programs are compiled once, on the first call.
 
-    def __init__(self, task: Task, actor: Actor) -> None:
+    The loop's structure is read near the weights `probe`, or else near those of each call. So no call affects another.
+    """
+
+    def __init__(self, task: Task, actor: Actor, probe: Weights | None = None) -> None:
         if reason := obstacle(task, actor):
             raise SteepestError(f"There are no margins: {reason}.")
-        self._loop = Loop(as_plant(task), actor)
+        self._loop, self._probe = Loop(as_plant(task), actor), probe
         self._equilibria: Equilibria | None = None
+        if isinstance(task, LinearSystem) and actor.is_gain and actor.history == 1:
+            self._equilibria = Origin(task, actor)
 
     def __call__(self, weights: Weights, scenarios: Array, names: Iterable[str] = NAMES) -> Margins:
         """Arrays `[scenarios]`, or `[candidates, scenarios]` for a population. Stability is always given."""
@@ -58,14 +63,21 @@ class Analyser:
             if name not in NAMES:
                 raise unknown("margin", name, NAMES)
         population, scenarios = np.atleast_2d(weights.params), np.asarray(scenarios, np.uint64)
-        count, shape = len(population) * len(scenarios), (*np.shape(weights.params)[:-1], len(scenarios))
+        shape, is_linear = (*np.shape(weights.params)[:-1], len(scenarios)), isinstance(self._equilibria, Origin)
+        scenarios = scenarios[: 1 if is_linear else None]  # There, all have the same loop.
+        count = len(population) * len(scenarios)
         values = {name: np.full(count, np.nan) for name in ("spectral_radius", *names) if name != "stable"}
-        reasons, size = np.empty(count, object), 4 * self._loop.block
-        with jax_scope(), one_blas_thread(), np.errstate(all="ignore"):
-            self._equilibria = equilibria = self._equilibria or Equilibria(self._loop, weights)
+        reasons, outdone, size = (
+            np.empty(count, object),
+            np.zeros(count, bool),
+            1 if is_linear else 4 * self._loop.block,
+        )
+        with contextlib.nullcontext() if is_linear else jax_scope(), one_blas_thread(), np.errstate(all="ignore"):
+            equilibria = self._equilibria or Equilibria(self._loop, self._probe or weights)
+            self._equilibria = equilibria if self._probe else self._equilibria
             for rows in np.split(np.arange(count), range(size, count, size)):
                 member, scenario = np.divmod(rows, len(scenarios))
-                jacobians, reasons[rows] = equilibria.linearise(
+                jacobians, reasons[rows], outdone[rows] = equilibria.linearise(
                     weights._replace(params=population[member]), scenarios[scenario]
                 )
                 # Scenarios often differ only in their starts and set points, and share one linear loop.
@@ -81,10 +93,10 @@ class Analyser:
                 for each in values.values():
                     each[rows] = each[rows[same]]
         reasons[(reasons == "") & np.isnan(values["spectral_radius"])] = FORCED
-        values = {name: np.where(reasons == "", each, np.nan).reshape(shape) for name, each in values.items()}
-        return Margins(
-            values | {"stable": values["spectral_radius"] < _STABLE}, reasons.reshape(shape), self._loop.plant.dt
-        )
+        places = np.broadcast_to(np.arange(count).reshape(*shape[:-1], -1), shape)
+        values = {name: np.where(reasons == "", each, np.nan)[places] for name, each in values.items()}
+        values["stable"] = values["spectral_radius"] < STABLE
+        return Margins(values, reasons[places], self._loop.plant.dt, outdone[places])
 
 
 def _analyse(jacobians: Array, structure: Structure, equilibria: Equilibria, names: list[str]) -> dict[str, Array]:
@@ -110,7 +122,7 @@ def _analyse(jacobians: Array, structure: Structure, equilibria: Equilibria, nam
     before, after = (abs(np.linalg.eigvals(np.nan_to_num(block(jacobians, at, at)))) for at in (upstream, unwatched))
     radius = np.hstack([abs(poles), before, after * (abs(after - 1) > NEUTRAL)]).max(axis=1, initial=0)
     radius[(abs(before - 1) < NEUTRAL).any(axis=1)] = np.nan
-    stable, found = radius < _STABLE, {"spectral_radius": radius}
+    stable, found = radius < STABLE, {"spectral_radius": radius}
     measured: dict[tuple[str, str], Array] = {}
     for name, kind in wanted.items():
         found[name] = np.where(stable, *LIMITS[kind][::-1])

@@ -7,7 +7,8 @@ import numpy as np
 from steepest.core.trees import Array
 from steepest.evaluation.margins.loop import Loop, Points
 from steepest.evaluation.margins.structure import NEUTRAL, Structure, block, step_with_drift, structures
-from steepest.policy.actors.base import Weights
+from steepest.policy.actors.base import Actor, Weights
+from steepest.tasks.linear.system import LinearSystem
 
 NOT_FOUND = "no equilibrium was found, as in a gait or under a steady drift"
 OPEN = "the loop is open at its equilibrium, through saturation, a dead zone or quantisation"
@@ -45,13 +46,13 @@ class Equilibria:
     def structures(self, jacobians: Array) -> Iterator[tuple[Array, Structure]]:
         return structures(jacobians, self.watch.any(axis=0), self.signals)
 
-    def linearise(self, weights: Weights, scenarios: Array) -> tuple[Array, Array]:
-        """Each row's Jacobian at its equilibrium, and why it has none, or "". Clocks stand at the episode's end.
+    def linearise(self, weights: Weights, scenarios: Array) -> tuple[Array, Array, Array]:
+        """Each row's Jacobian at its equilibrium; why it has none, or ""; and whether the episode outdoes rest there.
 
-        Of several equilibria, the one with the most loops closed counts, and then the one with the best reward:
-        a pendulum that has fallen is judged upright.
+        Clocks stand at the episode's end. Of several equilibria, the one with the most loops closed counts, and then
+        the one with the best reward: a pendulum that has fallen is judged upright.
         """
-        first, last, mean, varied = self.loop.play(weights, scenarios, self.driven)
+        first, last, mean, varied, late = self.loop.play(weights, scenarios, self.driven)
         best = _Best(last, ~varied)
         starts = [last, *self._starts(weights, first, last, mean)]
         for attempt, start in enumerate(starts):
@@ -66,7 +67,7 @@ class Equilibria:
         reasons = np.where(best.loops < 0, NOT_FOUND, np.where((best.loops == 0) & ~is_idle, OPEN, "")).astype(object)
         changes = self._changes(weights, first, last._replace(w=best.w), self._watch_steps)
         reasons[(changes & best.solved).any(axis=2).sum(axis=0) > 1] = FORCED
-        return best.jacobian, reasons
+        return best.jacobian, reasons, late - best.reward > 0.05 * (abs(late) + abs(best.reward)) + _TOLERANCE
 
     def _starts(self, weights: Weights, first: Points, last: Points, mean: Array) -> Iterator[Points]:
         """Guesses for a loop that does not settle. Newton's method needs one at which nothing is saturated."""
@@ -152,6 +153,22 @@ class Equilibria:
         least = 0.05 * abs(now.w - begun) / self.loop.plant.horizon + 1e-12 * (abs(now.w) + self._unit)
         values = [now.w, *((now := following(now)).w for _ in range(steps))]
         return (abs(np.diff(values, axis=0)) > least) & self.driven
+
+
+class Origin(Equilibria):
+    """The equilibrium of a gain on a linear system, which needs neither a search nor JAX."""
+
+    def __init__(self, system: LinearSystem, actor: Actor) -> None:
+        self._system, self._actor, states = system, actor, len(system.A)
+        self.signals, self.watch = (states, 2 * states), np.eye(2 * states + system.actions.size)[states:]
+
+    def linearise(self, weights: Weights, scenarios: Array) -> tuple[Array, Array, Array]:
+        (y, u), size = self.signals, self.watch.shape[1]
+        jacobians = np.zeros((len(scenarios), size, size))
+        jacobians[:, :y, :y], jacobians[:, :y, u:], jacobians[:, y:u, :y] = self._system.A, self._system.B, np.eye(y)
+        jacobians[:, u:, y:u] = [-self._actor.gain(weights._replace(params=row))[0] for row in weights.params]
+        reasons = np.where(np.isfinite(jacobians).all(axis=(1, 2)), "", NOT_FOUND).astype(object)
+        return jacobians, reasons, np.zeros(len(scenarios), bool)
 
 
 class _Best:

@@ -95,8 +95,9 @@ class Loop:
         """Rows in each call of a program: one shape compiles once, and gives every row the same bits."""
         return int(np.clip(2**19 // self.parts[-1].stop ** 2, 1, 64))
 
-    def play(self, weights: Weights, scenarios: Array, driven: Array) -> tuple[Points, Points, Array, Array]:
-        """Each episode at its start and before its last step, its mean w, and whether its action ever changed.
+    def play(self, weights: Weights, scenarios: Array, driven: Array) -> tuple[Points, Points, Array, Array, Array]:
+        """Each episode at its start and before its last step, its mean w, whether its action ever changed, and
+        its mean reward over the last quarter.
 
         Once an episode has failed, the `driven` entries stay put while its clocks run on.
         """
@@ -108,7 +109,7 @@ class Loop:
             for _ in range(self._steps):
                 chosen = self._host_law(weights, last.at, False)[0]
                 last = self._in_blocks(functools.partial(_tick, self, driven), last, chosen)
-        return first.at, last.at, last.total / self._steps, last.varied
+        return first.at, last.at, last.total / self._steps, last.varied, last.late / (self._steps - self.late_from)
 
     def image(self, weights: Weights, at: Points, slopes: bool = True) -> Image:
         """F and its Jacobian, with every random draw at its median."""
@@ -146,6 +147,10 @@ class Loop:
         memory, y = given[None, :-size], given[None, -size:]
         _, action, memory = actor.act(xp, actor.bind(xp, weights), actor.inputs(xp, y, memory), memory, None)
         return xp.concatenate([memory[0], action[0]], dtype=float)
+
+    @property
+    def late_from(self) -> int:
+        return 3 * self._steps // 4
 
     @property
     def _steps(self) -> int:
@@ -219,6 +224,7 @@ class _Playing(NamedTuple):
     total: Array
     varied: Array
     stopped: Array
+    late: Array
 
 
 def _begun(loop: Loop, params: Array, scenarios: Array) -> _Playing:
@@ -230,7 +236,7 @@ def _begun(loop: Loop, params: Array, scenarios: Array) -> _Playing:
         episode, no = plant.begin(jnp, seed), jnp.zeros((), bool)
         parts = loop.pack(episode), loop.actor.blank(jnp, 1)[0], plant.see(jnp, episode), loop.actor.units[0][0]
         w = jnp.concatenate(parts, dtype=float)
-        return _Playing(Points(w, params, episode), 0 * w, no, no)
+        return _Playing(Points(w, params, episode), 0 * w, no, no, jnp.zeros(()))
 
     begun: _Playing = jax.vmap(begin)(params, scenarios)
     return begun
@@ -244,11 +250,12 @@ def _ticked(loop: Loop, driven: Array, now: _Playing, chosen: Array) -> _Playing
     def tick(now: _Playing, chosen: Array) -> _Playing:
         (before, params, episode), (memory, action) = now.at, jnp.split(chosen, [len(chosen) - plant.actions.size])
         varied = now.varied | ((episode.time > 0) & (action != before[u]).any())
-        episode, _, terminated = plant.advance(jnp, loop.unpack(before[x], episode), action)
+        episode, reward, terminated = plant.advance(jnp, loop.unpack(before[x], episode), action)
         w = jnp.concatenate([loop.pack(episode), memory, plant.see(jnp, episode), action])
         stopped = now.stopped | terminated | (driven & ~(abs(w) < _DIVERGED)).any()
         w = jnp.where(stopped & driven, before, w)
-        return _Playing(Points(w, params, episode), now.total + w, varied, stopped)
+        late = jnp.where(stopped, -np.inf, now.late + jnp.where(episode.time > loop.late_from, reward, 0))
+        return _Playing(Points(w, params, episode), now.total + w, varied, stopped, late)
 
     ticked: _Playing = jax.vmap(tick)(now, chosen)
     return ticked

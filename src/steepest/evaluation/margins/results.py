@@ -18,6 +18,7 @@ LIMITS = {
     "phase_margin": (0.0, np.inf),
     "delay_margin": (0.0, np.inf),
 }
+STABLE = 1 - 1e-10  # A pole on the unit circle may be rounded to just inside it.
 SIDES = ("_at_inputs", "_at_outputs")
 NAMES = ("spectral_radius", "stable", *(name + side for name in LIMITS for side in ("", *SIDES)))
 
@@ -32,11 +33,13 @@ class Margins:
 
     Attributes:
         reasons: Why each scenario has no margins, or "" where it has them.
+        outdone: Whether the episode ends earning clearly more than rest at the equilibrium would, as a gait does.
     """
 
     values: Mapping[str, Array]
     reasons: Array
     dt: float | None
+    outdone: Array
 
     def __getattr__(self, name: str) -> Array:
         if name not in (values := vars(self).get("values", {})):

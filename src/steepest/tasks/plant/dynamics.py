@@ -9,7 +9,7 @@ from steepest.core import seeds, trees
 from steepest.core.errors import SteepestError
 from steepest.core.runtime import WIDE
 from steepest.core.trees import Array, Namespace
-from steepest.tasks.base import Task
+from steepest.tasks.base import CORNER_DRAWS, Task
 
 StepFunction: TypeAlias = Callable[[Any, Any, Array], tuple[Any, Array, Array]]
 
@@ -32,7 +32,17 @@ class Dynamics(Task):
 
     def begin(self, xp: Namespace, seed: Array) -> Episode:
         state = self.precision.call(self.reset, _key(xp, seed, xp.zeros((), xp.uint64)))
-        return Episode(_arrays(xp, state, self.precision.wide), seed, xp.zeros((), xp.uint64))
+        return Episode(self._cornered(xp, _arrays(xp, state, self.precision.wide), seed), seed, xp.zeros((), xp.uint64))
+
+    def _cornered(self, xp: Namespace, state: Any, seed: Array) -> Any:
+        def entry(path: str, leaf: Any) -> Any:
+            for first, corner in zip(self.corner_scenarios[::CORNER_DRAWS], self.corners, strict=True):
+                if path in corner:
+                    chosen = (first <= seed) & (seed < first + CORNER_DRAWS)
+                    leaf = xp.where(chosen, corner[path].astype(xp.asarray(leaf).dtype), leaf)[()]
+            return leaf
+
+        return trees.map_leaves(entry, state) if self.corners else state
 
     def advance(self, xp: Namespace, episode: Episode, action: Array) -> tuple[Episode, Array, Array]:
         key = _key(xp, episode.seed, 2 * episode.time + 2)

@@ -11,8 +11,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from steepest.core import tracing
-from steepest.core.errors import SteepestError, finite_number, whole_number
+from steepest.core import tracing, trees
+from steepest.core.errors import SteepestError, finite_number, unknown, whole_number
 from steepest.core.runtime import Precision, jax_scope
 from steepest.core.trees import Array, Namespace
 from steepest.policy.spaces import element_names
@@ -87,6 +87,43 @@ class Plant(Dynamics):
         substeps = whole_number("substeps", substeps, most=100_000)
         step = functools.partial(sampled_step, derivative, reward, terminated, disturb, dt, substeps)
         return cls(reset, step, action_space, horizon, dt=dt, **options)
+
+    def with_corners(self, corners: Any) -> Self:
+        """A copy whose `corner_scenarios` start with these entries in their state, such as [{"mass": 2.0}]."""
+        if not (isinstance(corners, list | tuple) and all(isinstance(corner, Mapping) for corner in corners)):
+            raise SteepestError('corners must be a list of dicts of entries of the state, such as [{"mass": 2.0}].')
+        import jax
+
+        begin = functools.partial(self.begin, jax.numpy if self.traceable else np, np.zeros((), np.uint64))
+        with jax_scope():
+            state = trees.flatten((jax.eval_shape(begin) if self.traceable else make_repeatably(begin)).state)
+
+        def checked(name: str, value: Any) -> Array:
+            if name not in state:
+                raise unknown("entry of the state", str(name), state)
+            try:
+                return np.broadcast_to(np.asarray_chkfinite(value, float), np.shape(state[name]))
+            except (TypeError, ValueError):
+                raise SteepestError(f"A corner's {name} must be finite, of shape {np.shape(state[name])}.") from None
+
+        plant = copy.copy(self)
+        plant.corners = tuple({name: checked(name, value) for name, value in corner.items()} for corner in corners)
+        return plant
+
+    def first_states(self, scenarios: Array) -> Array:
+        """A row for each scenario, with up to 64 of the entries that differ among them. The plant must be traceable."""
+        import jax
+
+        def flat(seed: Array) -> Array:
+            leaves = jax.tree.leaves(self.begin(jax.numpy, seed).state)
+            return jax.numpy.concatenate([np.zeros(0), *(leaf.ravel() for leaf in leaves if leaf.dtype.kind in "biuf")])
+
+        with jax_scope():
+            program = jax.jit(jax.vmap(flat))
+            blocks = (np.asarray(program(block)) for block in scenarios.reshape(-1, 512))
+            first = next(blocks)
+            varied = np.flatnonzero(np.ptp(first, axis=0) > 0)[:64]
+            return np.nan_to_num(np.vstack([first[:, varied], *(block[:, varied] for block in blocks)]))
 
     @functools.cached_property
     def observation_space(self) -> gymnasium.Space[Any]:  # type: ignore[override]

@@ -1,5 +1,6 @@
 """A Gymnasium environment that runs as its twin, where it provably has one."""
 
+import copy
 import functools
 
 from steepest.tasks.base import Task
@@ -7,6 +8,15 @@ from steepest.tasks.gym.task import EnvironmentTask, Findings
 
 
 class GymnasiumTask(EnvironmentTask):
+    _reports = False
+
+    def reporting(self) -> Task:
+        if not self._twin:
+            return self
+        task = copy.copy(self)
+        task._reports = True  # A twin has no `info`.
+        return task
+
     def fastest(self, allow_jax: bool = True) -> Task:
         return self._twin.fastest(allow_jax) if self._twin else self
 
@@ -16,7 +26,7 @@ class GymnasiumTask(EnvironmentTask):
     @functools.cached_property
     def _twin(self) -> Task | None:
         core = self.env.unwrapped
-        if not (self.is_stock and self.declared_limit) or core.render_mode == "human":
+        if self._reports or not (self.is_stock and self.declared_limit) or core.render_mode == "human":
             return None
         twin: Task | None = None
         if type(core).__module__.startswith("gymnasium.envs.mujoco."):
