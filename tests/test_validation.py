@@ -12,6 +12,8 @@ from steepest.training.validation import Validator
 
 
 class Scripted:
+    path = "arrays"
+
     def __init__(self, horizon, outcome):
         self.task = types.SimpleNamespace(cheap=False, horizon=horizon, time_limited=True, termination="failure")
         self.outcome = outcome

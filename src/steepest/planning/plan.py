@@ -112,7 +112,7 @@ def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
     elif isinstance(method, Auto):
         stages = auto.stages(task, recipe.policy, recipe.steps, recipe.target is not None)
     else:
-        usual = MLP() if method.family == "learner" and not task.natural_scales() else Linear()
+        usual = MLP() if method.family in ("learner", "first_order") and not task.natural_scales() else Linear()
         stages = [Stage("main", method, None if isinstance(recipe.policy, Policy) else recipe.policy or usual)]
     costs, checks = [], _checks(recipe, task)
     for index, stage in enumerate(stages):
@@ -133,6 +133,8 @@ def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
             costs[-1] += (settings.candidates(start.actor.size) * checks.hard + audited) * length
     first = next((n for n, stage in enumerate(stages) if stage.role == "rival" and stage.head_start), 0)
     budget = recipe.steps or default_budget(costs[first]) * (1 if recipe.target is None else 3)
+    if recipe.steps is None:  # An opening that may come to nothing takes none of the others' steps.
+        budget += sum(stage.head_start for stage in stages if stage.role == "opening" and stage.patience)
     if budget < min(costs):
         raise SteepestError(
             f"A budget of {budget:,} steps is too small: one iteration of {stages[int(np.argmin(costs))].method.name} "
@@ -178,7 +180,7 @@ def _with_scenarios(method: Method, specification: Specification, task: Task) ->
 def _step_cost(task: Task, method: Method, size: int) -> float:
     """Learning outweighs a cheap step. Wide `ars` moves its policy seldom, and so needs validating less often."""
     if task.cheap:
-        return 4.0 if method.family == "learner" else 1.0
+        return 4.0 if method.family in ("learner", "first_order") else 1.0
     return 0.5 if isinstance(method, ARS) and method.candidates(size) >= 32 else 1.0
 
 

@@ -111,7 +111,7 @@ class Trainer:
             return "target"
         if not schedule.upcoming(self._plan.budget - steps):
             return "budget"
-        if not (self._plan.patience and steps):
+        if not (self._plan.patience and steps) or schedule.is_trying:
             return None
         patience = max(self._plan.patience, 30 * schedule.driver(schedule.role).cost)
         closed = self._progress.closed_at == steps  # The closing validation must not revive a run on resume.
@@ -119,7 +119,10 @@ class Trainer:
 
     def _iterate(self) -> Row:
         progress, validator, schedule, budget = self._progress, self._validator, self._schedule, self._plan.budget
+        was_trying = schedule.is_trying
         report = schedule.advance(budget - progress.steps, progress.steps / budget)
+        if was_trying and schedule.role != "opening":
+            validator.begin_again(progress.steps + 1)
         progress.steps += report.steps
         validator.state.credit += report.steps * schedule.stages[schedule.role].step_cost
         validation = None

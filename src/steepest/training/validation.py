@@ -68,6 +68,7 @@ class State:
     first: float | None = None  # The first return seen, and the last that was a real advance on it.
     mark: float | None = None
     marked_at: int = 0
+    begun_at: int = 0  # Where the steps start by which convergence is judged.
     judged_at: int = 0  # The mark could last have moved then: only a full validation moves it.
     screen_mark: list[float] | None = None  # The failures and the mean of the last screen that was a real advance.
     screen_marked_at: int = 0
@@ -163,14 +164,19 @@ class Validator:
             self._challenger = None
         return screened.mean
 
+    def begin_again(self, steps: int) -> None:
+        """A method that starts afresh is not stalled for being behind the best so far."""
+        self.state.begun_at, self.state.first, self.state.screen_mark = steps, None, None
+
     def has_converged(self, patience: int) -> bool:
         """No real advance for `patience` steps, nor for the last 40% of the run, and no failure left to mend.
 
         Full validations are too rare to show a steady climb, so screens must have stopped advancing as well.
         """
-        state, steps = self.state, self.state.judged_at
-        has_moved = state.mark is not None and (state.mark != state.first or steps > 4 * patience)
-        idle = steps - max(state.marked_at, state.screen_marked_at)
+        state, steps = self.state, self.state.judged_at - self.state.begun_at
+        has_risen = state.mark != state.first and state.marked_at >= state.begun_at
+        has_moved = state.mark is not None and (has_risen or steps > 4 * patience)
+        idle = state.judged_at - max(state.marked_at, state.screen_marked_at)
         is_safe = self._champion is not None and not self._champion.failed.any()
         if self._examiner and self._examiner.has_hope and state.excess:
             is_safe &= not self._examiner.violations(np.array(state.excess))[:3].any()
@@ -251,7 +257,11 @@ class Validator:
         """Play the rest of the full set. Returns whether the candidate is now the champion."""
         state, champion = self.state, self._champion
         if len(scored.returns) < state.size:
-            rest = self._play(scored.candidate, self._common[len(scored.returns) :], Purpose.VALIDATE)
+            left = self._common[len(scored.returns) :]
+            # In pieces of a screen's size, a compiled plant needs no second program.
+            size = self._screen_size if self._rollouts.path == "compiled" and not self._rollouts.large else len(left)
+            pieces = np.split(left, range(size, len(left), size))
+            rest = join_episodes([self._play(scored.candidate, piece, Purpose.VALIDATE) for piece in pieces])
             state.full_steps += rest.steps
             scored = scored.joined(rest)
         state.judged_at = state.screened_at
