@@ -8,7 +8,8 @@ from probes import assert_same_run
 
 import steepest
 from steepest import MujocoTask, Push, SteepestError
-from steepest.tasks.mujoco.model import load_model, physical_constants
+from steepest.tasks.facts import physical_constants
+from steepest.tasks.mujoco.model import load_model
 
 # A puck of 2 kg on two frictionless rails, so that Newton's law gives every answer.
 PUCK = """<mujoco>

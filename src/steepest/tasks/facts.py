@@ -38,8 +38,20 @@ _TARGET = r"[^\W\d][\w.\[\]]*"
 _ASSIGNMENT = re.compile(
     rf"(?m)(?:^|[:;]|(?<==) ) *((?:{_TARGET}, *)*{_TARGET})(?:: [^=\n]+)? *[-+*/%|&]?=(?!=)(?=(.*))"
 )
+_APPEARANCE = re.compile("^(_|name|light_|mat_|tex_|skin_)|rgba|matid|texcoord|castshadow|pathadr")
 _MUTATORS = "add|append|clear|extend|fill|insert|pop|remove|setdefault|update"
 _UPDATE = re.compile(rf"\b(?:global|nonlocal) ([\w, ]+)|\b(?!j?np\.)(\w+)[\[\]]*\.(?:{_MUTATORS})(?:left)?\(")
+
+
+def physical_constants(model: Any) -> dict[str, Any]:
+    """Every array and option of the model, but for those that only name things or say how they look."""
+    fields = {name: getattr(model, name) for name in dir(model) if not _APPEARANCE.search(name)}
+    return {
+        **{name: value for name, value in fields.items() if isinstance(value, np.ndarray)},
+        **{f"opt.{name}": getattr(model.opt, name) for name in dir(model.opt) if not name.startswith("_")},
+        "meaninertia": model.stat.meaninertia,  # It scales the solver's tolerance.
+        "invisible": np.append(model.geom_rgba[:, 3], model.mat_rgba[:, 3]) == 0,  # Rays pass through these.
+    }
 
 
 def digest(content: bytes) -> str:
@@ -135,8 +147,6 @@ class Survey:
             self.foreign |= not _is_known(value)
             return (members := _members(value)) | {"": ascii([value.__name__, *sorted(members)])}
         if type(value).__name__ == "MjModel":
-            from steepest.tasks.mujoco.model import physical_constants
-
             constants = physical_constants(value).items()  # Less the search trees, which any release may lay out anew.
             return {name: part for name, part in constants if np.size(part) and not re.search("bvh|oct_|graph", name)}
         if dataclasses.is_dataclass(value) or isinstance(value, gymnasium.Env) or _members(type(value)):

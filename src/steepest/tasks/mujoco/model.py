@@ -3,7 +3,6 @@
 import copy
 import logging
 import os
-import re
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,8 +14,6 @@ from steepest.core.trees import Array
 from steepest.policy.spaces import element_names
 
 mujoco: Any = import_extra("mujoco", "MuJoCo", "mujoco")
-
-_APPEARANCE = re.compile("^(_|name|light_|mat_|tex_|skin_)|rgba|matid|texcoord|castshadow|pathadr")
 
 # MuJoCo's own handler would write MUJOCO_LOG.TXT into the user's working folder.
 if mujoco.get_mju_user_warning() is None:
@@ -42,17 +39,6 @@ def load_model(source: Any) -> Any:
 
 def is_path(source: Any) -> bool:
     return isinstance(source, os.PathLike) or (isinstance(source, str) and "<" not in source)
-
-
-def physical_constants(model: Any) -> dict[str, Any]:
-    """Every array and option of the model, but for those that only name things or say how they look."""
-    fields = {name: getattr(model, name) for name in dir(model) if not _APPEARANCE.search(name)}
-    return {
-        **{name: value for name, value in fields.items() if isinstance(value, np.ndarray)},
-        **{f"opt.{name}": getattr(model.opt, name) for name in dir(model.opt) if not name.startswith("_")},
-        "meaninertia": model.stat.meaninertia,  # It scales the solver's tolerance.
-        "invisible": np.append(model.geom_rgba[:, 3], model.mat_rgba[:, 3]) == 0,  # Rays pass through these.
-    }
 
 
 def python_callbacks() -> list[str]:
