@@ -1,4 +1,8 @@
-"""Tune a PID on a stirred reactor: an exothermic reaction, held at an unstable temperature by a cooling jacket."""
+"""From a specification to a C file: a PID for a stirred reactor, held at an unstable temperature by its jacket."""
+
+import ctypes
+import subprocess
+from pathlib import Path
 
 import gymnasium
 import jax
@@ -7,6 +11,7 @@ import jax.numpy as jnp
 import steepest
 
 DT = 3.0  # Seconds between samples.
+GCC = "gcc -std=c99 -Wall -Wextra -Werror -O2 -shared -fPIC"
 
 
 def reset(key):
@@ -69,13 +74,48 @@ def overshoot(episode):
     return beyond[(x["time"] > 60) & (x["time"] <= 300)].max(initial=0)
 
 
+def final_error(episode):
+    """In kelvin, five minutes after the load step."""
+    return abs(episode.states["temperature"][-10:] - 350 - episode.states["step"][0]).mean()
+
+
+specification = {
+    "measures": {"overshoot": overshoot, "final_error": final_error},
+    "require": ["overshoot <= 3", "final_error <= 0.2", "phase_margin >= 25"],
+    "corners": [{"rate": 1.1, "cooling": 0.9, "step": 5.0, "load": 10.0}],  # The hottest batch.
+}
+
+
+class CompiledLaw:
+    """The C file as a function with memory. `evaluate` gives each episode its own copy."""
+
+    def __init__(self, library):
+        self.library = library
+
+    def reset(self):
+        self.code, self.state = ctypes.CDLL(self.library), (ctypes.c_double * 8)()  # Room for a policy_state.
+        self.code.policy_reset(self.state)
+
+    def __call__(self, y):
+        coolant = (ctypes.c_float * 1)()
+        self.code.policy_act((ctypes.c_float * 2)(y["set_point"], y["temperature"]), coolant, self.state)
+        return coolant[0]
+
+
 def main(steps=None):
-    run = steepest.train(task, policy=start, steps=steps)
+    run = steepest.train(task, policy=start, steps=steps, **specification)
     print("Tuned gains:", ", ".join(f"{name} = {value:.3g}" for name, value in run.policy.params.items()))
-    result = steepest.evaluate(run.policy, task, baseline=start, measures={"overshoot (K)": overshoot})
+    result = steepest.evaluate(run.policy, task, baseline=start, **specification)
     print(result)
-    return result
+
+    library = str(Path("pid.so").resolve())
+    subprocess.run([*GCC.split(), steepest.export(run.policy, "pid.c"), "-o", library, "-lm"], check=True)
+    in_time = specification | {"require": specification["require"][:2]}  # Margins need the law's equations.
+    shipped = steepest.evaluate(CompiledLaw(library), task, **in_time)
+    difference = abs(shipped.returns / result.returns - 1).max()
+    print(f"Through pid.c, the requirements {'hold' if shipped.met else 'fail'}; returns differ by {difference:.1g}.")
+    return result, shipped
 
 
 if __name__ == "__main__":
-    main().plot("reactor.png")
+    main()[0].plot("reactor.png")

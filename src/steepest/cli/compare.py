@@ -30,6 +30,8 @@ def compare(
     target: Annotated[
         float | None, typer.Option(metavar="RETURN", help="Count steps and seconds to this return.")
     ] = None,
+    require: options.Require = None,
+    objective: options.Objective = "mean",
     references: Annotated[
         list[str] | None,
         typer.Option("--reference", metavar="LABEL=VALUE", help="A line: a return, a saved policy or file.py:name."),
@@ -46,6 +48,7 @@ def compare(
 ) -> None:
     """Compare methods over many seeds, and give a verdict."""
     from steepest.analysis.comparison import api
+    from steepest.tasks.resolve import parse_value
 
     out = out or options.unused_folder(f"compare-{Path(tasks[0]).name}")
     try:
@@ -58,6 +61,8 @@ def compare(
                 target,
                 dict(map(_reference, references or [])) or None,
                 out,
+                require=require,
+                objective=parse_value(objective),
                 env_args=options.parse_pairs("--env-arg", env_args),
                 episodes=episodes,
                 margin=margin,

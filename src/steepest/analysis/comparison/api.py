@@ -25,6 +25,7 @@ from steepest.analysis.comparison.workers import Died, Workers, open_workers
 from steepest.core.errors import SteepestError, finite_number, whole_number
 from steepest.core.runtime import cores_for
 from steepest.core.storage import damage_named
+from steepest.evaluation.requirements import Specification, specify
 from steepest.planning.plan import plan
 from steepest.planning.recipe import Recipe
 from steepest.planning.start import interpret
@@ -47,6 +48,8 @@ def compare(
     references: Any = None,
     out: str | Path | None = None,
     *,
+    require: Sequence[str] | str | None = None,
+    objective: str | float = "mean",
     env_args: Mapping[str, Any] | None = None,
     episodes: int | None = None,
     margin: float = 0.05,
@@ -67,12 +70,14 @@ def compare(
         references: Fixed controllers (whatever `evaluate` takes) or plain returns; or for each, {task label: that}.
             By default a linear system has its Riccati gain.
         out: A folder for the report, the data and every run. Given again, it keeps what is finished.
+        require: As for `train`, with `objective`; every method must then be a search. A policy that breaks one, or
+            is unstable, ranks below all that do not.
         episodes: On which each policy is scored.
         margin: How far behind the simplest entry may be and still count as good, in normalised score.
         workers: Cores to use. `cluster`, a Dask scheduler's address or a client, takes their place.
         callback: Called as each run ends, with its key and outcome, and the numbers of runs done and in all.
     """
-    asked = {
+    asked: dict[str, Any] = {
         "steps": None if steps is None else whole_number("steps", steps),
         "episodes": None if episodes is None else whole_number("episodes", episodes, least=2, most=MAX_EPISODES),
         "target": None if target is None else finite_number("target", target),
@@ -81,6 +86,15 @@ def compare(
     cores = cores_for(workers)
     entries = None if methods is None else entries_for(methods)
     resolved = _resolve_all(tasks, env_args)
+    specifications = {label: specify(task, None, require, objective) for label, task in resolved.items()}
+    asked["wanted"] = next(
+        (
+            {"require": own.asked, "objective": own.objective.share}
+            for own in specifications.values()
+            if own.needs_search
+        ),
+        {},
+    )
     with stop_signals(), contextlib.nullcontext() if out is None else ComparisonFolder(Path(out)) as folder:
         terms, runnable = _agree(resolved, entries, seeds, asked, folder)
         levels = {label: _levels(references, label, resolved[label], own) for label, own in terms.tasks.items()}
@@ -93,8 +107,11 @@ def compare(
         total = len(terms.runs())
         threads = 1 if cluster is not None else max(cores // total, 1)
         todo = [_job(key, terms, threads, folder if cluster is None else None) for key in missing]
-        on_gpu = [_suits_gpu(*pair, terms.tasks[label].steps, label) for (label, _), pair in groups.items()]
-        with open_workers(groups, min(cores, total), cluster, not any(on_gpu)) as pool:
+        on_gpu = [
+            _suits_gpu(specifications[label], entry, terms.tasks[label].steps, label)
+            for (label, _), (_, entry) in groups.items()
+        ]
+        with open_workers(groups, min(cores, total), cluster, not any(on_gpu), bool(folder)) as pool:
             _measure_untrained(pool, todo, terms)
             if folder:
                 folder.write(TERMS, dataclasses.asdict(terms))
@@ -130,16 +147,20 @@ def _agree(
     if not tasks or entries == []:
         raise SteepestError("A comparison needs at least one task and one method.")
     runnable = {entry.label: entry for entry in entries or default_entries(list(tasks.values()))}
-    by_task = {label: fresh_task_terms(task, asked["steps"], asked["episodes"]) for label, task in tasks.items()}
+    by_task = {
+        label: fresh_task_terms(task, asked["steps"], asked["episodes"], bool(folder)) for label, task in tasks.items()
+    }
     described = {label: entry.to_json(tasks.values()) for label, entry in runnable.items()}
-    terms = Terms(by_task, described, seeds, asked["target"])
+    terms = Terms(by_task, described, seeds, asked["target"], asked["wanted"])
     if folder and (record := folder.read_terms()):
         with damage_named(folder.path / TERMS):
             if stored := stored_terms(record, folder.has_begun):
                 refuse_mismatch(stored, tasks, described, asked)
                 target = stored.target if terms.target is None else terms.target
                 added = {label: entry for label, entry in described.items() if label not in stored.entries}
-                terms = Terms(by_task | stored.tasks, stored.entries | added, max(seeds, stored.seeds), target)
+                terms = Terms(
+                    by_task | stored.tasks, stored.entries | added, max(seeds, stored.seeds), target, stored.wanted
+                )
                 for label, entry in stored.entries.items():
                     if again := stored_entry(label, entry, runnable.get(label)):
                         runnable[label] = again
@@ -178,13 +199,15 @@ def _job(key: Key, terms: Terms, threads: int, folder: ComparisonFolder | None) 
         own.validate_every,
         threads,
         folder.run_folder(key).resolve() if folder else None,
+        terms.wanted,
     )
 
 
-def _suits_gpu(task: Task, entry: Entry, steps: int, label: str) -> bool:
+def _suits_gpu(wanted: Specification, entry: Entry, steps: int, label: str) -> bool:
     """Planning also refuses the user's mistakes, before any time is spent."""
     try:
-        return plan(Recipe(task, entry.method, interpret(entry.policy, task), steps), lambda: True).gpu is not None
+        recipe = Recipe(wanted.task, entry.method, interpret(entry.policy, wanted.task), steps, specification=wanted)
+        return plan(recipe, lambda: True).gpu is not None
     except SteepestError as error:
         raise SteepestError(f"{entry.label} on {label}: {error}") from error
     except (Exception, SystemExit):  # A fault in the user's code is left for the runs to show.

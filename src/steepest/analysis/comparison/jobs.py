@@ -11,7 +11,7 @@ import numpy as np
 
 from steepest.analysis.comparison.entries import Entry
 from steepest.core.trees import Array
-from steepest.evaluation import evaluate
+from steepest.evaluation import Evaluation, evaluate
 from steepest.planning import start
 from steepest.policy.actors.controller import Controller
 from steepest.policy.policy import Policy
@@ -37,6 +37,7 @@ class Job(NamedTuple):
     validate_every: int
     threads: int
     out: Path | None
+    wanted: Mapping[str, Any]
 
 
 class Scores(NamedTuple):
@@ -48,7 +49,10 @@ class Scores(NamedTuple):
 
     @classmethod
     def measure(cls, policy: Any, task: Task, episodes: int, threads: int | None) -> Self:
-        played = evaluate(policy, task, episodes, workers=threads)
+        return cls.of(evaluate(policy, task, episodes, workers=threads))
+
+    @classmethod
+    def of(cls, played: Evaluation) -> Self:
         return cls(played.returns.tolist(), played.lengths.tolist(), played.failed.tolist())
 
     @classmethod
@@ -84,6 +88,7 @@ class Outcome:
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
     cautions: list[str] = dataclasses.field(default_factory=list)  # The task's notes on the episodes that scored it.
     stages: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Of its plan.
+    breach: int = 0  # The delivered policy's worst: 2 if it is unstable, and 1 more if it breaks a requirement.
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any], episodes: int) -> Self:
@@ -107,6 +112,7 @@ class Outcome:
             versions={name: str(version) for name, version in stored["versions"].items()},
             cautions=list(map(str, stored.get("cautions", ()))),
             stages=[{"method": str(s["method"]), "settings": dict(s["settings"])} for s in stored.get("stages", ())],
+            breach=int(stored.get("breach", 0)),
         )
 
 
@@ -136,11 +142,14 @@ def _run(task: Task, entry: Entry, job: Job) -> tuple[Outcome, Policy]:
         trained = resume(job.out, task, workers=job.threads, method=entry.method, controller=_controller(entry))
     else:
         recipe = (task, entry.method, entry.policy, job.steps, None, job.key.seed)
-        trained = train(*recipe, workers=job.threads, out=job.out, validate_every=job.validate_every)
+        trained = train(*recipe, workers=job.threads, out=job.out, validate_every=job.validate_every, **job.wanted)
     if trained.stopped == "interrupted":
         raise KeyboardInterrupt
     best, last = trained.policy, trained.last_policy
-    delivered = Scores.measure(best, task, job.episodes, job.threads)
+    played = evaluate(best, task, job.episodes, workers=job.threads, **job.wanted)
+    delivered, breach = Scores.of(played), int(played.breaches.max())
+    fault = "is unstable" if breach > 1 else "breaks a requirement"
+    caution = f"A policy from {job.key.entry} on {job.key.task} {fault}, and ranks below every one that is sound."
     is_same = best.actor == last.actor and all(map(np.array_equal, best.weights, last.weights))
     startup = startup_so_far(trained.history)
     seconds = trained.seconds - startup[-1]
@@ -154,7 +163,8 @@ def _run(task: Task, entry: Entry, job: Job) -> tuple[Outcome, Policy]:
         last=delivered if is_same else Scores.measure(last, task, job.episodes, job.threads),
         curve=[*_advances(trained.history, startup, (trained.steps, seconds, trained.validated))],
         notes=trained.notes,
-        cautions=task.fastest(False).notes(Scores._make(map(np.array, delivered))),
+        cautions=task.fastest(False).notes(Scores._make(map(np.array, delivered))) + [caution] * bool(breach),
+        breach=breach,
         versions=versions(),
         stages=[{name: stage[name] for name in ("method", "settings")} for stage in trained.plan["stages"]],
     )

@@ -68,7 +68,10 @@ class Results:
     def boards(self) -> dict[str, Board]:
         return {
             task: scoring.score_task(
-                [self._seeds(task, entry) for entry in self.terms.entries], own.untrained, self.terms.target
+                [self._seeds(task, entry) for entry in self.terms.entries],
+                own.untrained,
+                self.terms.target,
+                self.terms.wanted.get("objective", 1),
             )
             for task, own in self.terms.tasks.items()
         }

@@ -19,7 +19,8 @@ class Board:
 
     Attributes:
         returns: Of the delivered policy. `last_returns` are of the policy that training ended on.
-        merits: Returns, with each failed episode put below every episode that did not fail.
+        merits: Returns, with each failed episode put below every episode that did not fail, and each policy that is
+            unstable or breaks a requirement below every other.
         scores: Merits on a scale where 1 is the best entry's IQM, and `unit` lower is 0; never below 0.
         steps: To the target, or inf for a miss; `seconds` likewise.
         curves: For each run, rows of (steps, seconds, return of the policy that it would deliver by then).
@@ -37,11 +38,15 @@ class Board:
     curves: list[list[Array]]
 
 
-def score_task(runs: Sequence[Sequence[Outcome]], untrained: float | None, target: float | None) -> Board:
+def score_task(
+    runs: Sequence[Sequence[Outcome]], untrained: float | None, target: float | None, share: float = 1.0
+) -> Board:
     flat, shape = [run for seeds in runs for run in seeds], (len(runs), -1)
     returns = np.reshape([run.delivered.mean if run.delivered else -np.inf for run in flat], shape)
     failure_rates = np.reshape([np.mean(run.delivered.failed) if run.delivered else np.nan for run in flat], shape)
-    merits = _merits([run.delivered for run in flat]).reshape(shape)
+    breaches = np.array([run.breach for run in flat])
+    breaches -= min((run.breach for run in flat if run.delivered), default=0)  # What all share tells none apart.
+    merits = _merits([run.delivered for run in flat], breaches, share).reshape(shape)
     best = _best(merits)
     unit = score_unit(best, untrained)
     if target is None:
@@ -49,7 +54,7 @@ def score_task(runs: Sequence[Sequence[Outcome]], untrained: float | None, targe
         target = level - (1 - DEFAULT_TARGET_SCORE) * score_unit(level, untrained)
     curves = [[calibrated(run) for run in seeds] for seeds in runs]
     arrivals = np.array([[arrival(curve, target) for curve in seeds] for seeds in curves])
-    arrivals[failure_rates != 0] = np.inf
+    arrivals[(failure_rates != 0) | (breaches.reshape(shape) > 0)] = np.inf
     return Board(
         returns=returns,
         last_returns=np.reshape([run.last.mean if run.last else -np.inf for run in flat], shape),
@@ -108,10 +113,12 @@ def _best(values: Array) -> float:
     return 0.0
 
 
-def _merits(policies: Sequence[Scores | None]) -> Array:
+def _merits(policies: Sequence[Scores | None], breaches: Array, share: float) -> Array:
     merits = np.full(len(policies), -np.inf)
     finished = [index for index, scores in enumerate(policies) if scores]
     if finished:
         fitness = objective.fitness(Scores._make(map(np.concatenate, zip(*filter(None, policies), strict=True))))
-        merits[finished] = objective.Objective().value(fitness.reshape(len(finished), -1))
+        values = objective.Objective(share).value(fitness.reshape(len(finished), -1))
+        failures = np.array([sum(scores.failed) for scores in filter(None, policies)])
+        merits[finished] = objective.demoted(values, failures, breaches[finished, None])
     return merits

@@ -9,6 +9,7 @@ import numpy as np
 from steepest.analysis.comparison.jobs import Key
 from steepest.core.errors import SteepestError, finite_number, whole_number
 from steepest.tasks.base import Task
+from steepest.tasks.identity import naming
 from steepest.tasks.stored import check_same_task, checked_identity, start_changes
 
 MAX_SEEDS, MAX_EPISODES = 1000, 100_000
@@ -31,19 +32,19 @@ class Terms:
     entries: dict[str, dict[str, Any]]
     seeds: int
     target: float | None
+    wanted: dict[str, Any] = dataclasses.field(default_factory=dict)  # `require` and `objective`, if they were given.
 
     def runs(self) -> list[Key]:
         return [Key(task, entry, seed) for task in self.tasks for entry in self.entries for seed in range(self.seeds)]
 
 
-def fresh_task_terms(task: Task, steps: int | None, episodes: int | None) -> TaskTerms:
+def fresh_task_terms(task: Task, steps: int | None, episodes: int | None, is_stored: bool) -> TaskTerms:
     steps = steps or int(np.clip(500 * min(task.horizon, 1000), 50_000, 500_000))
     affordable = min(20_000, steps // 5) // min(task.horizon, 1000)
     # `train` paces validation by what a method's steps cost. Here every entry must be looked at equally often.
     looks = np.clip(2500 // task.horizon, 40, 200) if task.fastest().cheap else np.clip(steps // 25_000, 8, 40)
-    return TaskTerms(
-        task.identity(), steps, episodes or int(np.clip(affordable, 10, 1000)), max(steps // int(looks), 1)
-    )
+    identity = task.identity() if is_stored else naming(task)
+    return TaskTerms(identity, steps, episodes or int(np.clip(affordable, 10, 1000)), max(steps // int(looks), 1))
 
 
 def stored_terms(stored: Mapping[str, Any], has_begun: Callable[[Key], bool]) -> Terms | None:
@@ -61,6 +62,7 @@ def stored_terms(stored: Mapping[str, Any], has_begun: Callable[[Key], bool]) ->
         {label: entry | marked for label, entry in stored["entries"].items() if label in entries},
         max(seeds) + 1,
         None if stored["target"] is None else finite_number("The stored target", stored["target"]),
+        dict(stored.get("wanted", {})),
     )
 
 
@@ -75,10 +77,12 @@ def _stored_task_terms(identity: Any, steps: Any, episodes: Any, validate_every:
 
 
 def refuse_mismatch(
-    stored: Terms, tasks: Mapping[str, Task], entries: Mapping[str, Any], asked: Mapping[str, float | None]
+    stored: Terms, tasks: Mapping[str, Task], entries: Mapping[str, Any], asked: Mapping[str, Any]
 ) -> None:
     """`asked` holds steps and episodes, each None if left to the folder. No run depends on the target."""
     advice = "Choose another folder."
+    if asked["wanted"] != stored.wanted:
+        raise SteepestError(f"This folder's comparison has {stored.wanted or 'no requirements or objective'}. {advice}")
     for label, own in stored.tasks.items():
         if label not in tasks:
             raise SteepestError(f"This folder compares methods on {label}, which is not among the tasks. {advice}")

@@ -30,14 +30,16 @@ class Workers(Protocol):
 
 @contextlib.contextmanager
 def open_workers(
-    groups: Mapping[Group, tuple[Task, Entry]], count: int, cluster: Any, small_jobs: bool
+    groups: Mapping[Group, tuple[Task, Entry]], count: int, cluster: Any, small_jobs: bool, are_stored: bool
 ) -> Iterator[Workers]:
-    """With `small_jobs`, none suits a GPU, and local workers do not start one."""
+    """With `small_jobs`, none suits a GPU, and local workers do not start one. Only stored runs need an identity."""
     can_spread = count > 1 and all(dask.is_portable(*pair) for pair in groups.values())
     if not groups or (cluster is None and not can_spread):
         yield _ThisProcess(groups)
         return
-    packed = {group: dask.pack(task, entry, task.identity()) for group, (task, entry) in groups.items()}
+    packed = {
+        group: dask.pack(task, entry, task.identity() if are_stored else {}) for group, (task, entry) in groups.items()
+    }
     if cluster is None:
         with contextlib.closing(Pool(count, small_jobs)) as pool:
             yield _Processes(packed, pool)
