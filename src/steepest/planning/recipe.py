@@ -71,7 +71,8 @@ class Recipe:
         """Of the user's measures that are required, since others would lead to another result."""
         specification, own = self.specification, self.task.measures()
         used = {name: specification.measures[name] for name in specification.names("measure") if name not in own}
-        return Survey(used).facts if used else {}
+        kinds = {f"the function {name}": getattr(f, "__name__", type(f).__name__) for name, f in used.items()}
+        return Survey(used).facts | kinds if used else {}
 
 
 def stored_method(stored: Mapping[str, Any], given: Method | None = None) -> Method:
