@@ -26,7 +26,7 @@ from steepest.training.schedule import Schedule
         ("Pendulum-v1", steepest.MLP(), ["dpg"]),
         ("Hopper-v5", None, ["dpg", "ars"]),
         ("Walker2d-v5", None, ["dpg"]),
-        ("lqr/laplacian", None, ["cma"]),
+        ("lqr/laplacian", None, ["cma", "nominal"]),
     ],
 )
 def test_the_choice_follows_sizes_and_spaces(task, policy, methods):

@@ -277,7 +277,7 @@ def test_a_worker_compiles_for_its_first_seed_only():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.mark.parametrize(("trouble", "message"), [("raise", "RuntimeError: the rig broke"), ("exit", "EXIT(7)")])
+@pytest.mark.parametrize(("trouble", "message"), [("raise", "RuntimeError: the rig broke"), ("exit", "exit code 7")])
 def test_the_command_shows_failed_runs_and_finishes_the_others(in_empty_folder, trouble, message):
     (in_empty_folder / "rig.py").write_text(TASK_FILE)
     (in_empty_folder / "trouble").write_text(trouble)

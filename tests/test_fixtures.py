@@ -42,7 +42,7 @@ def test_stored_runs_go_on(folder, name, tmp_path):
     stored_release = json.loads((out / "run.json").read_text())["versions"]["steepest"]
     run = steepest.resume(out, steps=2 * stored["steps"], callback=rows.append)
     assert stored["steps"] < rows[0]["steps"] <= run.steps
-    assert ["Another release" in note for note in run.notes] == [True] * (stored_release != steepest.__version__)
+    assert sum("Another release" in note for note in run.notes) == (stored_release != steepest.__version__)
     assert [row["iteration"] for row in run.history] == list(range(1, len(run.history) + 1))
 
 

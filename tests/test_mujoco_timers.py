@@ -43,5 +43,8 @@ def test_rollouts_run_without_timers():
             seen.append(self.unwrapped.data.timer[mujoco.mjtTimer.mjTIMER_STEP].duration)
             return result
 
-    steepest.train(lambda: Watched(gymnasium.make("InvertedPendulum-v5")), "ars", steps=8000, workers=1)
+    def make():
+        return Watched(gymnasium.make("InvertedPendulum-v5"))
+
+    steepest.train(make, "ars", steps=8000, workers=1, on_start=lambda *_: seen.clear())  # Not the trials before it.
     assert set(seen) == {0}

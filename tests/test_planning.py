@@ -53,8 +53,9 @@ def test_a_resume_keeps_the_plan_whatever_the_defaults_and_the_budget_have_becom
 def test_an_older_checkpoint_keeps_its_policies_history_and_state(folder, name, tmp_path):
     out = shutil.copytree(FIXTURES / folder / name, tmp_path / name)
     _, before = storage.read_arrays(out / "checkpoint.safetensors", "checkpoint")
-    best, run = steepest.load(out), steepest.resume(out)
-    assert same_weights(run.policy, best) and run.history == json.loads(before["history"].tobytes())
+    history = json.loads(before["history"].tobytes())
+    best, run = steepest.load(out), steepest.resume(out, steps=history[-1]["steps"])
+    assert same_weights(run.policy, best) and run.history == history
     assert run.steps == run.history[-1]["steps"]
     _, after = storage.read_arrays(out / "checkpoint.safetensors", "checkpoint")
     kept = {leaf.tobytes() for leaf in after.values()}

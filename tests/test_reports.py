@@ -30,7 +30,9 @@ def page_of_run(rows, label="Pendulum-v1"):
     recipe = {"task": {"label": label, "args": {"g": label}}, "settings": {"max_kl": 0.01}, "target": -5.0}
     result = {"return": -1.25, "return_std": 2.0, "episodes": 16, "failure_rate": 0.0, "chosen": "trpo"}
     result |= {"stopped": "budget", "steps": 12_000, "seconds": 1.5, "evaluation_steps": 800, "notes": [label]}
-    return run_page(recipe, result, rows, {"numpy": np.__version__})
+    result |= {"return_low": -2.0, "return_high": -0.5}
+    record = {"recipe": recipe, "plan": {"stages": [{"method": "trpo", "settings": {"max_kl": 0.01}}]}}
+    return run_page(record, result, rows, {"numpy": np.__version__})
 
 
 def points(text):
@@ -41,7 +43,7 @@ def test_a_runs_page_fits_narrow_and_wide_screens_and_shows_text_as_text(tmp_pat
     page_of_run(history(120), MARKUP + "x" * 200).write(tmp_path / "report.html")
     for view in measured(tmp_path / "report.html"):
         assert MARKUP in view["text"]
-        assert "returns -1.25 (standard error 0.5)" in view["text"]
+        assert "Return -1.25 (95% interval -2 to -0.5)" in view["text"]
         assert not {"script", "img", "link"} & set(view["tags"])
         assert (view["overflow"], view["requests"]) == (0, 0)
         assert len(view["chart_widths"]) == 3 and min(view["chart_widths"]) > 300

@@ -269,16 +269,16 @@ def test_writing_arrays_copies_none(tmp_path):
 def test_going_on_with_other_libraries_is_noted_once(folder, monkeypatch):
     first = gymnasium.__version__
     monkeypatch.setattr(gymnasium, "__version__", "99.0")
-    assert not steepest.resume(folder).notes  # It is finished, and takes no step.
+    assert "Versions" not in str(steepest.resume(folder).notes)  # It is finished, and takes no step.
     for steps in (400, 600):
-        (note,) = steepest.resume(folder, steps=steps).notes
+        (note,) = [note for note in steepest.resume(folder, steps=steps).notes if "Versions" in note]
         assert f"(gymnasium {first} to 99.0)" in note
 
 
 def test_the_record_says_what_auto_chose(tmp_path):
-    announced = []
+    announced, both = [], "cma (linear), after a try of nominal (linear)"
     steepest.train("lqr/double-integrator", steps=3000, out=tmp_path, on_start=lambda text, _: announced.append(text))
-    assert announced == [json.loads((tmp_path / "run.json").read_text())["result"]["description"]] == ["cma (linear)"]
+    assert announced == [json.loads((tmp_path / "run.json").read_text())["result"]["description"]] == [both]
 
 
 @pytest.mark.parametrize("given", ["function", "instance"])

@@ -168,6 +168,7 @@ class Survey:
         parts = {name: scope[name] for name in names if name in scope}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             parts |= {name: cell.cell_contents} if cell != types.CellType() else {}
+        parts = {name: part for name, part in parts.items() if part is not None}  # A hook or a switch that is off.
         if not text:  # Nothing tells its counters and logs from its constants, but the way that they are spelt.
             parts = {name: part for name, part in parts.items() if name.isupper() or type(part) not in (list, dict)}
         if function.__defaults__ or function.__kwdefaults__:
