@@ -10,6 +10,7 @@ from .evaluation import evaluate as evaluate
 from .evaluation import measures as measures
 from .evaluation import sweep as sweep
 from .evaluation.margins import margins as margins
+from .identification.api import fit as fit
 from .methods.first_order.settings import BPTT as BPTT
 from .methods.model_based.settings import Nominal as Nominal
 from .methods.off_policy.settings import DPG as DPG
@@ -35,6 +36,8 @@ from .policy.shapes import Bilinear as Bilinear
 from .policy.shapes import Linear as Linear
 from .tasks.linear.linearization import linearize as linearize
 from .tasks.linear.system import LinearSystem as LinearSystem
+from .tasks.loop.model import Model as Model
+from .tasks.loop.task import Loop as Loop
 from .tasks.mujoco.simulations import Push as Push
 from .tasks.mujoco.task import MujocoTask as MujocoTask
 from .tasks.plant.task import Plant as Plant

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from steepest.cli import compare, evaluate, export, gradients, listing, train
+from steepest.cli import compare, evaluate, export, fit, gradients, listing, train
 from steepest.core.errors import SteepestError
 from steepest.core.runtime import let_first_job_decide, use_one_xla_thread
 from steepest.training.interruption import stop_signals
@@ -18,6 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command("fit", cls=fit.Command)(fit.fit)
 app.command("train")(train.train)
 app.command("resume")(train.resume)
 app.command("eval")(evaluate.evaluate)

@@ -17,7 +17,7 @@ from steepest.core import trees
 from steepest.core.errors import SteepestError
 from steepest.core.trees import Array
 
-VERSIONS = {"policy": 2, "checkpoint": 3, "run": 3, "comparison": 3, "study": 1}
+VERSIONS = {"policy": 2, "checkpoint": 3, "run": 3, "comparison": 3, "study": 1, "model": 1}
 MAX_FILE_BYTES = 8 * 2**30
 MAX_JSON_BYTES = 2**28
 

@@ -11,7 +11,7 @@ from steepest.core.trees import Array
 from steepest.methods.declare import Method
 from steepest.methods.first_order.settings import BPTT
 from steepest.methods.learner_settings import LearnerMethod
-from steepest.methods.model_based.settings import Nominal
+from steepest.methods.model_based.settings import LQG_EPISODES, Nominal
 from steepest.methods.off_policy.settings import DPG
 from steepest.methods.on_policy.settings import NPG, PPO, REINFORCE, TRPO, OnPolicyMethod
 from steepest.methods.registry import implementation
@@ -139,8 +139,9 @@ DEFAULTS: dict[type[Method], dict[str, Default]] = {
                                 "0.1 without hidden layers: offsets that wander would pin actions at their bounds"),
     },
     Nominal: {
-        "episodes": Default(lambda c: math.ceil(2 * (c.task.observations.size + c.task.actions.size) / c.task.horizon),
-                            "twice as many steps as a row of the fit has unknowns"),
+        "episodes": Default(lambda c: math.ceil(2 * (c.task.observations.size + c.task.actions.size) / c.task.horizon)
+                            if c.start.actor.is_gain else LQG_EPISODES,
+                            "twice as many steps as a row of the fit has unknowns; on a Loop, two for each design"),
         "growth": Default(lambda c: 0.0 if c.asked.episodes else 0.1,
                           "0.1, unless episodes is set: a fit changes little until its data have grown"),
         "excitation": Default(lambda c: 1.0, "1, before anything is known of the system"),

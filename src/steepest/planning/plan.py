@@ -104,7 +104,7 @@ def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
     specification = recipe.specification
     if specification.needs_search and isinstance(method, Auto):
         stages = [Stage("main", CMA(), None if isinstance(recipe.policy, Policy) else recipe.policy or Linear())]
-    elif specification.needs_search and method.family != "search":
+    elif specification.needs_search and method.family not in ("search", "model" if hasattr(task, "design") else ""):
         raise SteepestError(
             f"{method.name} can only raise the mean return. For requirements, corners or another objective, leave the "
             f"method to auto or name a search, such as cma. It can start from what {method.name} has learnt."

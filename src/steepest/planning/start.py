@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from steepest.core import seeds
-from steepest.core.errors import unknown
+from steepest.core.errors import SteepestError, unknown
 from steepest.policy.actors.base import Actor, Weights
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import MLP, Bilinear, Linear, Shape
@@ -17,6 +17,7 @@ PolicyLike: TypeAlias = Any
 """A kind (a `Shape`, or its name in `SHAPES`), a `Controller`, a policy or its path, or a gain K for u = -Kx."""
 
 SHAPES: dict[str, Shape] = {"linear": Linear(), "bilinear": Bilinear(), "mlp": MLP()}
+DESIGNS = ("pid", "pi", "lqg")
 
 
 class Start(NamedTuple):
@@ -26,14 +27,20 @@ class Start(NamedTuple):
     warm: bool
 
 
-def interpret(policy: PolicyLike, task: Task) -> Shape | Policy | None:
+def interpret(policy: PolicyLike, task: Task, method: str = "") -> Shape | Policy | None:
     """A kind of network to start afresh, a policy to start from, or None to let the method choose."""
+    if policy is None and hasattr(task, "design"):  # Without memory, a network could have no integral action.
+        policy = {"auto": "pid", "nominal": "lqg"}.get(method)
     if policy is None or isinstance(policy, Shape):
         return policy
     if isinstance(policy, str) and policy.lower() in SHAPES:
         return SHAPES[policy.lower()]
+    if isinstance(policy, str) and policy.lower() in DESIGNS:
+        if not hasattr(task, "design"):
+            raise SteepestError(f"policy={policy!r} needs the model that a Loop has. Here, write it as a Controller.")
+        return as_policy(task.design(policy.lower()), task)
     if isinstance(policy, str) and not Path(policy).exists() and not Path(policy).suffix and "/" not in policy:
-        raise unknown("policy", policy, SHAPES)
+        raise unknown("policy", policy, [*SHAPES, *DESIGNS])
     return as_policy(policy, task)
 
 

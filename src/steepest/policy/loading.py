@@ -8,10 +8,11 @@ from steepest.core import storage
 from steepest.policy.actors.base import Actor, Weights
 from steepest.policy.actors.controller import Controller, ControllerActor, Law
 from steepest.policy.actors.network import Network
+from steepest.policy.actors.ready import ReadyActor
 from steepest.policy.policy import FILE_NAME, Policy
 from steepest.policy.spaces import Actions, Observations, Space
 
-ACTORS: tuple[type[Actor], ...] = (Network, ControllerActor)
+ACTORS: tuple[type[Actor], ...] = (Network, ControllerActor, ReadyActor)
 """The kinds that a file can hold."""
 
 

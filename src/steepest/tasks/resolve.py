@@ -47,6 +47,11 @@ def _from_name(name: str, args: dict[str, Any]) -> Task:
         from steepest.tasks.linear import sources as linear_sources
 
         resolved: Task = linear_sources.from_name(name, args)
+    elif name.lower().endswith(".json"):
+        from steepest.tasks.loop.task import Loop
+
+        _check_arguments(Loop, args | {"model": name})
+        resolved = Loop(name, **args)
     elif ".py:" in name or name.endswith(".py"):
         named, run = _run_named(name, for_task=True)
         resolved = _from_object(named, args, run)
@@ -115,6 +120,10 @@ def _from_object(task: Any, args: dict[str, Any], run: Any = None) -> Task:
         if args:
             raise SteepestError(f"This task is already built, so it cannot take the arguments {sorted(args)}.")
         return task if isinstance(task, Task) else GymnasiumTask(task, copying.copier(task))
+    if hasattr(task, "transfers") or (hasattr(task, "poles") and not hasattr(task, "A")):
+        raise SteepestError(
+            "A model is not yet a task. Close a loop around it: steepest.Loop(model, limits=(low, high))."
+        )
     if not (inspect.isclass(task) and issubclass(task, Task)) and (lines := advice.for_object(task)):
         raise SteepestError(lines)
     if not callable(task):

@@ -19,7 +19,7 @@ from steepest.training.examiner import Examiner
 _DRIVERS = {
     "search": "searching:SearchDriver",
     "learner": "learning:drive",
-    "model": "nominal:NominalDriver",
+    "model": "nominal:drive",
     "first_order": "differentiating:GradientDriver",
 }
 

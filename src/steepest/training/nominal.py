@@ -19,6 +19,14 @@ from steepest.training.driver import Candidate, Driver, Report
 _MAX_NUMBERS = 2_000_000  # In a batch that has grown.
 
 
+def drive(settings: Nominal, start: Start, rollouts: Rollouts, seed: int) -> Driver:
+    if start.actor.is_gain:
+        return NominalDriver(settings, start, rollouts, seed)
+    from steepest.training.lqg import LQGDriver
+
+    return LQGDriver(settings, start, rollouts, seed)
+
+
 class NominalDriver(Driver):
     """Of the system it reads Q and R, and never A or B."""
 

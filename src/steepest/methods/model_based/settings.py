@@ -5,13 +5,17 @@ from dataclasses import dataclass
 from steepest.core.errors import SteepestError
 from steepest.methods.declare import Method, count, number, positive, switch
 from steepest.policy.actors.base import Actor
+from steepest.policy.actors.ready import LQG
 from steepest.tasks.base import Task
 from steepest.tasks.linear.system import LinearSystem
+from steepest.tasks.loop.task import Loop
+
+LQG_EPISODES = 18  # Nine designs, each played for its return and for its measures.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Nominal(Method):
-    """Fit A and B by least squares, and use the fit's Riccati gain. For linear systems."""
+    """The Riccati gain of a least-squares fit, on a linear system; on a Loop, LQG with integral action."""
 
     name, family = "nominal", "model"
     episodes: int = count(None, "rollouts between fits, at least")
@@ -20,9 +24,15 @@ class Nominal(Method):
     match_noise: bool = switch(None, "raise it until it moves the state as much as the system's own noise")
 
     def check(self, task: Task, actor: Actor) -> None:
+        if isinstance(task, Loop):
+            if not isinstance(getattr(actor.controller, "function", None), LQG):
+                raise SteepestError(f'On a Loop, nominal designs the policy "lqg", and not this one ({actor}).')
+            if self.episodes < LQG_EPISODES:
+                raise SteepestError(f"On a Loop, nominal needs at least {LQG_EPISODES} episodes for each round.")
+            return
         if not isinstance(task, LinearSystem):
             raise SteepestError(
-                f"nominal needs a linear system with a quadratic cost, and {task.label} is not one. "
+                f"nominal needs a linear system or a Loop, and {task.label} is neither. "
                 "For a Plant, steepest.linearize(plant, state, action).lqr() gives the model-based design."
             )
         if not actor.is_gain or actor.history > 1 or actor.bias:

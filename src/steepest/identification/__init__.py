@@ -1,0 +1,1 @@
+"""From a log of inputs and outputs to a model."""

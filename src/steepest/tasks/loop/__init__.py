@@ -1,0 +1,1 @@
+"""A feedback loop around a linear plant with dead time."""
