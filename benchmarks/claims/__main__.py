@@ -7,7 +7,7 @@ from pathlib import Path
 
 import threadpoolctl
 
-from benchmarks.claims import bowl, estimators, metrics, page, recht, step_sizes
+from benchmarks.claims import bowl, estimators, first_order, metrics, page, recht, step_sizes
 
 EXPERIMENTS = {
     "dimension": bowl.dimension,
@@ -22,6 +22,7 @@ EXPERIMENTS = {
     "cma": step_sizes.cma,
     "double-integrator": recht.double_integrator,
     "laplacian": recht.laplacian,
+    "first-order": first_order.first_order,
 }
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -12,6 +12,7 @@ from steepest.core.runtime import jax_scope, jit
 from steepest.core.trees import Array
 from steepest.policy.actors.base import Actor, Weights
 from steepest.rollouts import compiled
+from steepest.tasks.plant.probing import QUICK_TO_COMPILE
 from steepest.tasks.plant.task import Plant
 
 _STORED = 512  # The most states that the backward pass holds for each episode, at each level of checkpoints.
@@ -34,7 +35,7 @@ def differentiate(
     return Differentiated(episodes, found.gradients.astype(float), *found[2:])
 
 
-@jit(static_argnums=(0, 1, 2))
+@jit(static_argnums=(0, 1, 2), compiler_options=QUICK_TO_COMPILE)
 def _differentiate(plant: Plant, actor: Actor, leak: float, weights: Weights, seeds: Array, limit: Array) -> Any:
     def total(params: Array) -> tuple[Array, Any]:
         rewards: list[Array] = []

@@ -15,6 +15,9 @@ from steepest.policy.shapes import Shape
 from steepest.tasks.base import Task
 from steepest.tasks.identity import start_identity
 from steepest.tasks.linear.system import LinearSystem
+from steepest.tasks.plant.smoothness import suits_gradients
+from steepest.tasks.plant.task import Plant
+from steepest.tasks.policies import network_for
 from steepest.tasks.resolve import parse_value, split_pair
 
 
@@ -36,9 +39,11 @@ def entries_for(methods: Any) -> list[Entry]:
 
 
 def default_entries(tasks: Sequence[Task]) -> list[Entry]:
-    """A natural gradient, PPO, linear random search, CMA-ES and, where it applies, nominal control."""
-    is_linear = all(isinstance(task, LinearSystem) for task in tasks)
-    return entries_for(["npg", "ppo", "ars", "cma", "nominal"] if is_linear else ["trpo", "ppo", "ars", "cma"])
+    """A natural gradient, PPO, linear random search, CMA-ES and, where they apply, nominal control or bptt."""
+    if all(isinstance(task, LinearSystem) for task in tasks):
+        return entries_for(["npg", "ppo", "ars", "cma", "nominal"])
+    plants = (isinstance(t, Plant) and suits_gradients(t.fastest(), network_for(shapes.MLP(), t)) for t in tasks)
+    return entries_for(["trpo", "ppo", "ars", "cma", *["bptt"] * all(plants)])
 
 
 def stored_entry(label: str, stored: Mapping[str, Any], given: Entry | None) -> Entry | None:

@@ -47,7 +47,7 @@ def gradients(
         task: As for `train`. `env_args` go to whatever makes it.
         policy: "linear" (the default), "mlp", `Linear` or `MLP` for a fresh one; or a policy, its path,
             a `Controller` or a gain matrix.
-        steps: That each estimator is measured on. With references, a study simulates up to 17 times as many.
+        steps: That each estimator is measured on. With references, a study simulates up to 22 times as many.
         out: A new or empty folder for the page, the CSV and the JSON.
         action_std: Exploration noise on actions; by default the policy's own, or else a learner's first.
         sigma: Exploration noise on parameters; by default a search's first.

@@ -12,6 +12,7 @@ from steepest.analysis.gradients.sampling import Estimator, Sample, Sampler, gat
 from steepest.analysis.gradients.subject import NOISY, SMOOTHED, Subject
 from steepest.core.statistics import Interval
 from steepest.core.trees import Array
+from steepest.tasks.plant.smoothness import suits_gradients
 
 _MIN_BATCHES = 4
 
@@ -68,6 +69,10 @@ def measure(
     families.append([raw, parameters.independent(subject, episodes), parameters.mirrored(subject, episodes)])
     if budget.steps >= budget.differences_need:
         families.append([parameters.differences(subject)] * 2)
+    if suits_gradients(subject.rollouts.task, subject.actor):
+        from steepest.analysis.gradients.pathwise import through_the_plant
+
+        families.append([through_the_plant(subject, episodes)] * 2)
     for number, (best, *samplers) in enumerate(families, 1):
         objective = best.estimators[0].reference
         length = budget.noisy_length if objective == NOISY else budget.perturbed_length

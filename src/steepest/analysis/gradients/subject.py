@@ -15,11 +15,13 @@ from steepest.rollouts import Rollouts
 NOISY = "noisy-action return"
 SMOOTHED = "smoothed return"
 PLAIN = "return"
+PATHWISE = "return between jumps"
 
 MEANINGS = {
     NOISY: "the expected return with exploration noise on the actions",
     SMOOTHED: "the expected return over Gaussian perturbations of the parameters",
     PLAIN: "the expected return of the policy as it is delivered, with no exploration",
+    PATHWISE: "the same as the return, except that its gradient misses jumps and any change in when an episode ends",
 }
 
 
@@ -31,6 +33,13 @@ class Totals:
     episodes: int = 0
     failures: int = 0
     fault: str | None = None  # The first.
+
+    def add(self, played: Episodes) -> Episodes:
+        self.steps += played.steps
+        self.episodes += len(played.lengths)
+        self.failures += int(played.failed.sum())
+        self.fault = self.fault or next(iter(played.faults), None)
+        return played
 
     def notes(self) -> list[str]:
         note = (
@@ -67,11 +76,7 @@ class Subject:
 
     def _play(self, weights: Weights, scenarios: Array, **options: Any) -> Episodes:
         played = self.rollouts.play(self.actor, weights, scenarios, seeds.Purpose.STUDY, limit=self.limit, **options)
-        self.totals.steps += played.steps
-        self.totals.episodes += len(played.lengths)
-        self.totals.failures += int(played.failed.sum())
-        self.totals.fault = self.totals.fault or next(iter(played.faults), None)
-        return played
+        return self.totals.add(played)
 
 
 def recorded_numbers(actor: Actor, horizon: int) -> int:

@@ -5,11 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from steepest.analysis.gradients.measuring import Measured, Reference
-from steepest.analysis.gradients.subject import NOISY, PLAIN, SMOOTHED
+from steepest.analysis.gradients.subject import NOISY, PATHWISE, PLAIN, SMOOTHED
 from steepest.core.statistics import Interval
 from steepest.reports.tables import Table, listed
 
-FAMILIES = {NOISY: "Noise on actions", SMOOTHED: "Noise on parameters", PLAIN: "One parameter at a time"}
+FAMILIES = {
+    NOISY: "Noise on actions",
+    SMOOTHED: "Noise on parameters",
+    PLAIN: "One parameter at a time",
+    PATHWISE: "Through the plant",
+}
 _UNKNOWN = "cannot tell"
 _DISAGREEING = 0.9  # The cosine below which two objectives are worth telling apart.
 _SURPRISE = 0.1  # By which a measured cosine must beat the one that the variance predicts.

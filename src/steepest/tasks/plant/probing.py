@@ -11,6 +11,14 @@ from steepest.core.trees import Array
 from steepest.tasks.base import Task
 from steepest.tasks.plant.task import Plant
 
+# A plant's many small operations then compile a quarter sooner and run as fast, and still repeat on a GPU.
+QUICK_TO_COMPILE = {
+    "xla_backend_optimization_level": 1,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_deterministic_ops": True,
+}
+
 _SEEDS = np.arange(256, dtype=np.uint64)
 _NUDGE = 0.02  # Of half an action's range. A steady action nearer than this to its middle or to a bound is not used.
 _LEFT = 0.1  # The share of a drift that a steady action may leave.
@@ -72,24 +80,20 @@ def _clear_mean(rows: Array) -> Array:
 
 
 def _starts(plant: Plant) -> Array:
-    return _step(plant, None, np.zeros(plant.actions.size))[0]
+    import jax
+
+    with jax_scope():
+        state = jax.eval_shape(lambda seed: _floats(plant.begin(jax.numpy, seed).state)[0], _SEEDS[0])
+    return _step(plant, np.zeros(state.size), np.zeros(plant.actions.size))[0]
 
 
-def _step(plant: Plant, states: Array | None, outputs: Array) -> tuple[Array, ...]:
+def _step(plant: Plant, states: Array, outputs: Array) -> tuple[Array, ...]:
     """For each seed: its own start, and the state and the reward after a step from `states`."""
     offset, scale = plant.actions.units()
     actions = np.clip(offset + scale * outputs, plant.actions.low, plant.actions.high).astype(plant.actions.dtype)
     with jax_scope():
-        if states is None:
-            states = np.zeros(_size(plant))
         rows = (np.broadcast_to(part, (len(_SEEDS), part.shape[-1])) for part in (states, actions))
         return tuple(map(np.asarray, _advance(plant, _SEEDS, *rows)))
-
-
-def _size(plant: Plant) -> int:
-    import jax
-
-    return int(jax.eval_shape(lambda seed: _floats(plant.begin(jax.numpy, seed).state)[0], _SEEDS[0]).size)
 
 
 def _floats(state: Any) -> tuple[Array, Callable[[Array], Any]]:
@@ -107,7 +111,7 @@ def _floats(state: Any) -> tuple[Array, Callable[[Array], Any]]:
     return flat.astype(float), refill
 
 
-@jit(static_argnums=0)
+@jit(static_argnums=0, compiler_options=QUICK_TO_COMPILE)
 def _advance(plant: Plant, *rows: Array) -> Any:
     import jax
 

@@ -10,7 +10,13 @@ from steepest.core.errors import SteepestError
 from steepest.core.trees import Array
 from steepest.policy.actors.base import Actor, Weights
 from steepest.tasks.base import Task
+from steepest.tasks.plant.probing import is_users_plant
 from steepest.tasks.plant.task import Plant
+
+
+def suits_gradients(task: Task, actor: Actor) -> bool:
+    """Whether to use the gradient unasked, on a task in its fastest form."""
+    return is_users_plant(task) and not gradient_obstacle(task, actor)
 
 
 def gradient_obstacle(task: Task, actor: Actor) -> str | None:
