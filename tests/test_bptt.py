@@ -1,15 +1,17 @@
 """Back-propagation through time, and what a plant's single steps show."""
 
 import functools
+import signal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
-from probes import planned
+from probes import assert_same_run, planned
 
 import steepest
+from steepest.analysis.comparison.entries import default_entries
 from steepest.core.runtime import jax_scope
 from steepest.methods.first_order import bptt
 from steepest.planning import start
@@ -17,6 +19,7 @@ from steepest.rollouts import adjoint, open_rollouts
 from steepest.tasks import lqr
 from steepest.tasks.plant.probing import best_reward, steady_output
 from steepest.tasks.policies import as_policy
+from steepest.tasks.resolve import resolve
 
 A, B, X0 = np.array([[1.0, 0.01], [0.0, 1.0]]), np.array([[0.0], [0.01]]), np.array([1.0, -0.5])
 UNIT, FREE = Box(-1, 1, (1,)), Box(-np.inf, np.inf, (1,), np.float64)
@@ -156,3 +159,42 @@ def test_a_new_policy_starts_at_the_action_that_holds_the_plant_steady_if_there_
     if most == 10:
         run = steepest.train(plant, steepest.ES(population=2, episodes=1, sigma=1e-6), steps=20)
         assert run.policy(np.zeros(3)) == pytest.approx(3, abs=0.01)
+
+
+def test_auto_leaves_a_run_to_the_gradient_once_it_settles_and_resumes_exactly(tmp_path):
+    run = steepest.train(point(), steps=20_000)
+    assert (run.description, run.score > -0.01) == ("bptt (mlp 32x32)", True)
+    steepest.train(
+        point(), steps=20_000, out=tmp_path, callback=lambda row: row["iteration"] == 30 and signal.raise_signal(2)
+    )
+    assert_same_run(steepest.resume(tmp_path, point()), run)
+
+
+def test_auto_hands_over_where_the_gradient_leads_away_from_a_prize():
+    plant = scalar(lambda x, u: 0.5 * x + u, lambda x, u: 10.0 * (x[0] > 1.5) - x @ x)
+    run = steepest.train(plant, callback=lambda row: row["method"] != "bptt" and signal.raise_signal(signal.SIGINT))
+    assert run.history[-1]["method"] == "dpg"
+
+
+def test_auto_takes_the_gradient_for_a_large_start_but_not_for_a_small_one_or_a_twin():
+    def methods(task, policy=None):
+        return [stage.method.name for stage in planned(task, policy=policy).stages]
+
+    network = steepest.Policy(*start.fresh(steepest.MLP(), point(), 0)[:2])
+    assert methods(point(), network) == ["trpo", "bptt"]
+    assert methods(point(), as_policy([[0.5]], point())) == ["cma"]
+    assert methods("Pendulum-v1") == ["dpg", "cma"]
+
+
+def test_a_comparison_includes_it_only_if_every_task_is_smooth():
+    tasks = [point()], [point(), scalar(looping)], [resolve("Pendulum-v1")]
+    assert [default_entries(each)[-1].label for each in tasks] == ["bptt", "cma", "cma"]
+
+
+def test_a_study_measures_it_beside_the_other_estimators():
+    law = steepest.Controller(lambda p, x, memory: (-p["k"] * x, memory), {"k": 0.5})
+    study = steepest.gradients(point(), law, steps=5000)
+    exact = sum(2 * t * 0.5 ** (2 * t - 1) for t in range(1, 11)) / 3 * 0.5  # E x² is 1/3, and k's scale is 0.5.
+    assert study["back-propagation"].mean == pytest.approx(exact, rel=0.1)
+    assert study["back-propagation"].quality.noise.high < study["ES, antithetic"].quality.noise.low
+    assert "Through the plant" in str(study)

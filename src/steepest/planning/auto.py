@@ -2,14 +2,17 @@
 
 import math
 
+from steepest.methods.first_order.settings import BPTT
 from steepest.methods.model_based.settings import Nominal
 from steepest.methods.off_policy.settings import DPG
 from steepest.methods.on_policy.settings import NPG, TRPO
 from steepest.methods.search.settings import ARS, CMA
+from steepest.planning.defaults import gradient_episodes
 from steepest.planning.stage import Stage
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import MLP, Bilinear, Linear, Shape
 from steepest.tasks.base import Task
+from steepest.tasks.plant.smoothness import suits_gradients
 from steepest.tasks.plant.task import Plant
 from steepest.tasks.policies import network_for
 
@@ -22,9 +25,34 @@ _OPENING_STEPS, _OPENING_PARAMETERS = 400_000, 12
 
 def stages(task: Task, policy: Shape | Policy | None, steps: int | None, has_target: bool) -> list[Stage]:
     """For a task in the form in which it will run. Settings that are left open get their defaults afterwards."""
+    usual = _without_gradients(task, policy, steps, has_target)
+    opening = _first_order(task, policy, steps)
+    return [*(stage for stage in usual if stage.role != "opening"), opening] if opening else usual
+
+
+def _first_order(task: Task, policy: Shape | Policy | None, steps: int | None) -> Stage | None:
+    """The plant's own gradient finds the nearest optimum far sooner than anything else, and no other.
+
+    A search tunes a few given parameters about as soon, and is not held by a local optimum.
+    """
+    head_start, cost = steps // 5 if steps else _OPENING_STEPS, gradient_episodes(task, steps) * task.horizon
+    if not isinstance(task, Plant) or head_start < 10 * cost:
+        return None
     if isinstance(policy, Policy):
-        small = not policy.actor.has_distribution or policy.actor.size <= SEARCHABLE
-        return [Stage("main", CMA() if small else TRPO(initial_std=0.2, max_kl=0.02), None)]
+        shape, suits = None, not _is_small(policy) and suits_gradients(task, policy.actor)
+    else:
+        shape = policy or MLP((32, 32))
+        suits = suits_gradients(task, network_for(shape, task))
+    return Stage("opening", BPTT(), shape, head_start, 50 * cost) if suits else None
+
+
+def _is_small(policy: Policy) -> bool:
+    return not policy.actor.has_distribution or policy.actor.size <= SEARCHABLE
+
+
+def _without_gradients(task: Task, policy: Shape | Policy | None, steps: int | None, has_target: bool) -> list[Stage]:
+    if isinstance(policy, Policy):
+        return [Stage("main", CMA() if _is_small(policy) else TRPO(initial_std=0.2, max_kl=0.02), None)]
     linear = Linear() if policy is None or policy.hidden else policy
     searchable = not (policy and policy.hidden) and network_for(linear, task).size <= SEARCHABLE
     if task.natural_scales():
