@@ -198,3 +198,11 @@ def test_a_study_measures_it_beside_the_other_estimators():
     assert study["back-propagation"].mean == pytest.approx(exact, rel=0.1)
     assert study["back-propagation"].quality.noise.high < study["ES, antithetic"].quality.noise.low
     assert "Through the plant" in str(study)
+
+
+@pytest.mark.parametrize(("spread", "best"), [(0.3, 1.0), (3.0, np.inf)])
+def test_reaching_the_top_proves_nothing_where_there_are_two_ways_round(spread, best):
+    plant = scalar(
+        lambda x, u: x + u / 10, lambda x, u: jnp.cos(x[0]) - (x[0] / 50) ** 2, reset=lambda key: spread * anywhere(key)
+    )
+    assert best_reward(plant) == pytest.approx(best, abs=1e-3)

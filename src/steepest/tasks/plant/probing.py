@@ -60,7 +60,10 @@ def steady_output(plant: Plant) -> Array:
 @functools.lru_cache(maxsize=4)
 @np.errstate(all="ignore")
 def best_reward(plant: Plant) -> float:
-    """The most that a step pays from any state, by the cross-entropy method, which needs no slope to see a prize."""
+    """The most that a step pays from any state, by the cross-entropy method, which needs no slope to see a prize.
+
+    Infinite if it has a second peak, as an angle's reward has. Reaching one then does not show that the way was best.
+    """
     rng, starts, size = np.random.default_rng(0), _starts(plant), plant.actions.size
     mean = np.append(starts.mean(0), np.zeros(size))
     spread, best = np.append(np.maximum(3 * starts.std(0), 1), np.ones(size)), -np.inf
@@ -70,7 +73,20 @@ def best_reward(plant: Plant) -> float:
         rewards = np.nan_to_num(_step(plant, points[:, :-size], points[:, -size:])[2], nan=-np.inf)
         elites = points[np.argsort(-rewards)[:_ELITES]]
         mean, spread, best = elites.mean(0), np.sqrt(((elites - mean) ** 2).mean(0)), max(best, rewards.max())
-    return float(best)
+    return np.inf if _has_second_peak(plant, starts, mean[:-size], mean[-size:], best) else float(best)
+
+
+def _has_second_peak(plant: Plant, starts: Array, peak: Array, output: Array, best: float) -> bool:
+    """Whether the reward falls and then recovers along one entry of the state, before the episode would end."""
+    usual = best - np.median(_step(plant, starts, output)[2])
+    reaches = 3 * np.abs(starts - peak).max(0)
+    for ray in np.diag(reaches):
+        states = peak + np.outer([1, -1], np.linspace(0, 1, len(_SEEDS) // 2)).reshape(-1, 1) * ray
+        rewards, ended = (part.reshape(2, -1) for part in _step(plant, states, output, 0 * _SEEDS)[2:])
+        shortfall = np.where(np.maximum.accumulate(ended, axis=1), np.nan, best - rewards)
+        if (np.maximum.accumulate(shortfall, axis=1) > 2 * shortfall + 0.1 * usual).any():
+            return True
+    return False
 
 
 def _clear_mean(rows: Array) -> Array:
@@ -87,13 +103,13 @@ def _starts(plant: Plant) -> Array:
     return _step(plant, np.zeros(state.size), np.zeros(plant.actions.size))[0]
 
 
-def _step(plant: Plant, states: Array, outputs: Array) -> tuple[Array, ...]:
-    """For each seed: its own start, and the state and the reward after a step from `states`."""
+def _step(plant: Plant, states: Array, outputs: Array, seeds: Array = _SEEDS) -> tuple[Array, ...]:
+    """For each seed: its own start, and the state, the reward and the ending after a step from `states`."""
     offset, scale = plant.actions.units()
     actions = np.clip(offset + scale * outputs, plant.actions.low, plant.actions.high).astype(plant.actions.dtype)
     with jax_scope():
         rows = (np.broadcast_to(part, (len(_SEEDS), part.shape[-1])) for part in (states, actions))
-        return tuple(map(np.asarray, _advance(plant, _SEEDS, *rows)))
+        return tuple(map(np.asarray, _advance(plant, seeds, *rows)))
 
 
 def _floats(state: Any) -> tuple[Array, Callable[[Array], Any]]:
@@ -115,10 +131,10 @@ def _floats(state: Any) -> tuple[Array, Callable[[Array], Any]]:
 def _advance(plant: Plant, *rows: Array) -> Any:
     import jax
 
-    def advance(seed: Array, state: Array, action: Array) -> tuple[Array, Array, Array]:
+    def advance(seed: Array, state: Array, action: Array) -> tuple[Array, ...]:
         episode = plant.begin(jax.numpy, seed)
         start, refill = _floats(episode.state)
-        episode, reward, _ = plant.advance(jax.numpy, episode._replace(state=refill(state)), action)
-        return start, _floats(episode.state)[0], reward
+        episode, *outcome = plant.advance(jax.numpy, episode._replace(state=refill(state)), action)
+        return start, _floats(episode.state)[0], *outcome
 
     return jax.vmap(advance)(*rows)
