@@ -155,7 +155,7 @@ def _next_commands(
     commands = [["eval", out, *again, *checked], ["export", out, "policy.c", *law]]
     if run.stopped == "interrupted":
         commands.append(["resume", out, *again])
-    elif run.stopped == "budget" and run.learnt:
+    elif run.stopped == "budget" and (run.learnt or run.steps < 10_000):  # Fewer are too few to tell.
         commands.append(["resume", out, *again, "--steps", str(2 * run.steps)])
     program = os.environ.get("STEEPEST_COMMAND", "steepest")  # The start script gives its own name.
     return ["  " + options.command_line([program, *command]) for command in commands]

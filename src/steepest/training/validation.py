@@ -75,7 +75,6 @@ class State:
     scores: int = 0  # Closing scores that fell short of a target which had seemed confirmed.
     barred: bool = False  # Whether failures or violations alone have kept a policy from being confirmed.
     excess: list[float] | None = None  # The champion's worst in each column of `Findings.excess`, once examined.
-    blank_at: int = -1  # When an examination last found no equilibrium.
     observed: dict[str, list[float]] | None = None  # Where a Controller's observations lay in the closing score.
 
 
@@ -148,7 +147,7 @@ class Validator:
             elif thorough:
                 self._promote(screened)
         elif confirmed or thorough:
-            if self._promote(screened) and confirmed:
+            if self._promote(screened, thorough) and confirmed:
                 self._upholds(candidate, steps)
         elif not self._challenger or self._is_steered or self._rank(screened) >= self._rank(self._challenger):
             self._challenger = screened
@@ -253,7 +252,7 @@ class Validator:
         length = 4 * int(self._play(candidate, np.arange(2, dtype=np.uint64), Purpose.VALIDATE).lengths.max())
         return int(np.clip(self._sizes.steps // length, self._sizes.episodes, 256))
 
-    def _promote(self, scored: Scored) -> bool:
+    def _promote(self, scored: Scored, is_last: bool = False) -> bool:
         """Play the rest of the full set. Returns whether the candidate is now the champion."""
         state, champion = self.state, self._champion
         if len(scored.returns) < state.size:
@@ -265,7 +264,7 @@ class Validator:
             state.full_steps += rest.steps
             scored = scored.joined(rest)
         state.judged_at = state.screened_at
-        excess, ours, theirs = self._contest(scored, champion) if champion else (None, None, None)
+        excess, ours, theirs = self._contest(scored, champion, is_last) if champion else (None, None, None)
         if ours and theirs and ours <= theirs:
             return False
         # A reserve's own ups and downs are no progress.
@@ -275,12 +274,12 @@ class Validator:
         self._champion, state.excess = scored, excess
         return True
 
-    def _contest(self, scored: Scored, champion: Scored) -> tuple[list[float] | None, Rank, Rank]:
+    def _contest(self, scored: Scored, champion: Scored, is_last: bool) -> tuple[list[float] | None, Rank, Rank]:
         """The challenger's excess, and both ranks. Neither is examined where that could not change the outcome."""
         state, examiner, ours, theirs = self.state, self._examiner, self._rank(scored), self._rank(champion)
         best = max(ours.value, theirs.value)
         is_close = abs(ours.value - theirs.value) <= _CLOSE * max(best - (state.first or 0.0), abs(best))
-        is_worth_it = self._is_strict or (is_close and scored.steps > 2 * state.blank_at)
+        is_worth_it = self._is_strict or (is_close and is_last)  # A network's analysis costs much of a short run.
         if not (examiner and is_worth_it and ours.safety == theirs.safety):
             return None, ours, theirs
         if state.excess is None or self._is_steered:  # Harder scenarios may have been found since.
@@ -299,8 +298,6 @@ class Validator:
         scenarios = np.append(examiner.hard, examiner.survey[: None if whole else 0])
         found = examiner.read(*scored.candidate[1:], scenarios, None if whole else examiner.checks.analysed)
         self.state.steps += steps_of(found)
-        if whole and not (found.margins and found.margins.exists.any()):
-            self.state.blank_at = scored.steps
         return found.excess.max(axis=0, initial=SLACK)
 
     def _complies(self, scored: Scored) -> bool:
