@@ -98,6 +98,13 @@ def test_a_start_that_is_always_saturated_is_brought_back():
     assert steepest.train(point(), "bptt", stuck, steps=6000).score > -0.1
 
 
+def test_a_start_where_the_plant_has_no_derivative_is_left():
+    def step(v, u, key):
+        return v + u - 0.1 * v * jnp.sqrt(v @ v), -((v[0] - 1) ** 2), False
+
+    assert steepest.train(steepest.Plant(lambda key: np.zeros(1), step, UNIT, 10), "bptt", "linear", 4000).score > -1.2
+
+
 def test_a_plant_whose_cost_overflows_is_stabilised():
     plant = scalar(lambda x, u: 1.5 * x + u, space=FREE, horizon=100)
     assert steepest.train(plant, "bptt", steepest.MLP((8,)), steps=50_000).score > -0.5

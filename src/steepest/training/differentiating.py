@@ -49,7 +49,8 @@ class GradientDriver(Driver):
     def advance(self, remaining: int, progress: float) -> Report:
         settings, actor, rollouts, course = self._settings, self._start.actor, self._rollouts, self._course
         done, weights, limit = int(self._state.updates), self._weights(self._state.params), course.limit
-        scenarios = seeds.draw(seeds.generator(self._seed, seeds.Purpose.TRAIN, done, 1), settings.episodes)
+        rng = seeds.generator(self._seed, seeds.Purpose.TRAIN, done, 1)
+        scenarios = seeds.draw(rng, settings.episodes)
         found = differentiate(rollouts, actor, weights, scenarios, limit, settings.leak)
         episodes = found.episodes
 
@@ -59,8 +60,10 @@ class GradientDriver(Driver):
             return again
 
         course.cleared = check_episodes(rollouts.task, episodes, replay, course.cleared)
+        # A random step gets off a plateau, or a point without a derivative, such as the length of a speed of zero.
+        gradients = found.gradients if found.gradients.any() else rng.standard_normal(found.gradients.shape)
         is_unscaled = course.to_measure == _MEASURED  # The gradient is then for inputs of unknown size.
-        self._state = bptt.update(settings, self._state, found.gradients * (not is_unscaled), *actor.search_box)
+        self._state = bptt.update(settings, self._state, gradients * (not is_unscaled), *actor.search_box)
         self._adapt(found, is_unscaled)
         charged = objective.with_failures_charged(episodes.returns / episodes.lengths, self._horizon, episodes.failed)
         level: Array = np.where(episodes.failed | episodes.cut, np.minimum(episodes.returns, charged), episodes.returns)
