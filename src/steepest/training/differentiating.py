@@ -30,7 +30,6 @@ _SETTLED = 0.1  # What may be left, late in an episode, of the usual greatest sh
 class Course:
     limit: int  # Of an episode's steps.
     to_measure: int
-    level: float = 0.0
     settled: float = 0.0
     cleared: float = -math.inf
 
@@ -41,6 +40,7 @@ class GradientDriver(Driver):
         self._state, self._moments = bptt.initial(start.weights.params), normaliser.empty(len(start.weights.gain))
         self._horizon = rollouts.task.horizon
         self._course = Course(self._horizon, _MEASURED * settings.normalise)
+        self._levels = np.full(15, np.nan)  # Of recent batches. One wild episode would stay in a mean for long.
 
     @property
     def cost(self) -> int:
@@ -67,9 +67,9 @@ class GradientDriver(Driver):
         self._adapt(found, is_unscaled)
         charged = objective.with_failures_charged(episodes.returns / episodes.lengths, self._horizon, episodes.failed)
         level: Array = np.where(episodes.failed | episodes.cut, np.minimum(episodes.returns, charged), episodes.returns)
-        course.level += float(level.mean() - course.level) / min(done + 1, 10)
+        self._levels[done % len(self._levels)] = level.mean()
         course.settled += float(self._have_settled(found).mean() - course.settled) / 5
-        return Report.of(episodes, course.level)._replace(settled=course.settled)
+        return Report.of(episodes, float(np.nanmedian(self._levels)))._replace(settled=course.settled)
 
     def _adapt(self, found: Differentiated, is_unscaled: bool) -> None:
         """Where costs run away, the last steps hide all else. So episodes are cut short until that stops, and
@@ -94,13 +94,14 @@ class GradientDriver(Driver):
         return [Candidate(self._settings.name, self._start.actor, self._weights(point)) for point in points]
 
     def snapshot(self) -> dict[str, Array]:
-        state = {"adam": self._state, "moments": self._moments, "course": vars(self._course)}
+        state = {"adam": self._state, "moments": self._moments, "course": vars(self._course), "levels": self._levels}
         return trees.flatten({"state": state, "delivered": self._weights(self._state.average)})
 
     def restore(self, saved: Mapping[str, Array]) -> bool:
         self._state = trees.refill(self._state, trees.branch(saved, "state.adam"))
         self._moments = trees.refill(self._moments, trees.branch(saved, "state.moments"))
         self._course = Course(**{k: np.asarray(v).item() for k, v in trees.branch(saved, "state.course").items()})
+        self._levels = saved["state.levels"].copy()
         return True
 
     def _weights(self, params: Array) -> Weights:

@@ -74,10 +74,11 @@ class Schedule:
         choices = [(role, remaining) for role in (ROLES[self.turn.next], ROLES[1 - self.turn.next])]
         if (opening := self.stages.get("opening")) and self.begun in ([], ["opening"]):
             own = self.standings["opening"]
+            is_hopeful = own.settled >= _HOPEFUL
             if own.settled >= _SOLVED:
                 choices = [("opening", remaining)]
-            elif not opening.patience or own.steps - own.marked_at < opening.patience:
-                room = remaining if own.settled >= _HOPEFUL else min(opening.head_start - own.steps, remaining)
+            elif not opening.patience or own.steps - own.marked_at < opening.patience * (1 + is_hopeful):
+                room = remaining if is_hopeful else min(opening.head_start - own.steps, remaining)
                 choices.insert(0, ("opening", room))
         return next(((r, steps) for r, steps in choices if r in self.stages and self.driver(r).fits(steps)), None)
 
