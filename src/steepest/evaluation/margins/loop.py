@@ -20,6 +20,7 @@ from steepest.policy.actors.base import Actor, Weights
 from steepest.policy.spaces import Actions, Space
 from steepest.tasks.base import Task
 from steepest.tasks.linear.system import LinearSystem
+from steepest.tasks.plant.probing import QUICK_TO_COMPILE
 from steepest.tasks.plant.task import Plant
 
 MAX_ENTRIES = 1000
@@ -264,7 +265,7 @@ def _ticked(loop: Loop, driven: Array, now: _Playing, chosen: Array) -> _Playing
 _begin, _tick = jit(static_argnums=(0,))(_begun), jit(static_argnums=(0,))(_ticked)
 
 
-@jit(static_argnums=(0,))
+@jit(static_argnums=(0,), compiler_options=QUICK_TO_COMPILE)
 def _play(loop: Loop, weights: Weights, driven: Array, params: Array, scenarios: Array) -> Any:
     import jax
 
@@ -278,7 +279,7 @@ def _play(loop: Loop, weights: Weights, driven: Array, params: Array, scenarios:
     return first, jax.lax.fori_loop(0, loop._steps, step, first)
 
 
-@jit(static_argnums=(0, 1))
+@jit(static_argnums=(0, 1), compiler_options=QUICK_TO_COMPILE)
 def _image(loop: Loop, slopes: bool, weights: Weights, at: Points) -> Any:
     import jax
 
