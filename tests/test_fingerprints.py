@@ -125,6 +125,31 @@ def test_a_constant_that_no_short_episode_reaches_is_named(name, value, words, m
     assert words in refusal(identity, limited(Walk()))
 
 
+def test_what_only_decides_a_log_or_a_crash_is_not_the_task():
+    def task(crash_at, is_armed, log_name, prize):
+        calls = [0]
+
+        class Fragile(Walk):
+            def __init__(self, crash_at):
+                super().__init__()
+                self.crash_at = crash_at
+
+            def step(self, action):
+                calls[0] += 1
+                if is_armed and calls[0] == self.crash_at:
+                    with open(log_name, "a") as log:
+                        log.write(f"{prize}")
+                    raise RuntimeError
+                paid = prize * (self.position > 30)
+                return np.zeros(1), paid, False, False, {}
+
+        return limited(Fragile(crash_at))
+
+    identity = stored(task(10**6, True, "first.log", 1))
+    assert not refusal(identity, task(0, False, "second.log", 1))
+    assert "prize (was 1, is 2)" in refusal(identity, task(10**6, True, "first.log", 2))
+
+
 def test_a_constant_of_an_imported_module_is_named():
     params = types.ModuleType("params")
     params.__file__, params.SIGN, params.EPOCHS = "params.py", 1, 5

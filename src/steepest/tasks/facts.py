@@ -1,7 +1,8 @@
 """What a task or a controller is made of, as named facts that JSON can hold and another machine can confirm.
 
 A fact is a number, a hash of text, or an array's [summary, tolerance]. Of the user's code, the facts are its
-text and the values that it names. A name that the code updates holds state, and gives no fact.
+text and the values that it names. A name that the code updates holds state, and gives no fact. Nor does one
+that only decides what is logged, or when the program stops.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import functools
 import hashlib
 import inspect
 import math
+import os
 import re
 import sys
 import sysconfig
@@ -26,6 +28,7 @@ import numpy as np
 
 from steepest.core import trees
 from steepest.core.trees import Array
+from steepest.tasks.relevance import Flows
 
 Facts: TypeAlias = dict[str, Any]
 
@@ -104,6 +107,7 @@ class Survey:
         self._seen: dict[int, Any] = {}
         self._named: set[str] = set()
         self._state: set[str] = set()
+        self._flows = Flows()
         self._functions: set[tuple[str, ...]] = set()
         self._waiting: dict[tuple[str, ...], Any] = {}  # A module's members count only once some code names them.
         for name, part in parts.items():
@@ -111,6 +115,7 @@ class Survey:
         while named := [path for path in self._waiting if path[-1] in self._named]:
             for path in named:
                 self._visit(path, self._waiting.pop(path))
+        self._state |= self._flows.idle()
         self.facts = {".".join(path): fact for path, fact in self._found.items() if not self._is_state(path)}
 
     def _is_state(self, path: tuple[str, ...]) -> bool:
@@ -131,7 +136,7 @@ class Survey:
 
     def _parts(self, value: Any) -> dict[str, Any]:
         """By name. The one named "" stands for `value` itself."""
-        if isinstance(value, Mapping | tuple | list):
+        if isinstance(value, Mapping | tuple | list) and value is not os.environ:
             items = value.items() if isinstance(value, Mapping) else enumerate(value)
             parts = {str(key): part for key, part in items if " at 0x" not in str(key)}
             if len(parts) > _MAX_ITEMS:
@@ -164,6 +169,7 @@ class Survey:
         self._state |= _updated(function)
         names = {name for code in codes for name in code.co_names if name[:2] != "__"}
         self._named |= names
+        self._flows.add(function, text, [*names, *function.__code__.co_freevars])
         scope = collections.ChainMap(function.__globals__, sys.modules if "import " in text else {})
         parts = {name: scope[name] for name in names if name in scope}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
