@@ -1,5 +1,7 @@
 """Environments for which a seed does not decide an episode, copies are not independent, or no TimeLimit ends one."""
 
+import collections
+import functools
 import random
 import threading
 import time
@@ -143,6 +145,16 @@ def test_a_generator_shared_by_all_copies_is_left_to_run():
     assert not task.repeatable and len(set(steepest.evaluate(rest, task, 50).returns)) == 50
 
 
+def test_a_generator_in_a_class_is_noticed_however_late_it_is_drawn_from():
+    class Stormy(Probe):
+        weather = np.random.default_rng(0)
+
+        def act(self, action):
+            return self.weather.random() if self.time == self.length - 1 else 0.0
+
+    assert not resolve(lambda: Stormy(50)).repeatable and not resolve(lambda: Stormy(150)).copyable
+
+
 class Static(Point):
     """Its state is one for all instances, and so is a gain that the constructor sets."""
 
@@ -176,14 +188,31 @@ class LateClock(SharedClock):
     """The clock matters only after more steps than any trial takes."""
 
     def __init__(self):
-        super().__init__(60)
+        super().__init__(130)
 
     def act(self, action):
         self.clock[0] += 1
-        return float(self.clock[0] > 40)
+        return float(self.clock[0] > 120)
 
 
-@pytest.mark.parametrize("kind", [Static, SharedClock, LateClock])
+def delayed():
+    """The shared state is where no search of attributes finds it, as in C, and shows after 40 steps."""
+    pipe = collections.deque(maxlen=40)
+
+    class Delayed(Point):
+        def begin(self, seed):
+            super().begin(seed)
+            pipe.extend([np.zeros(1)] * 40)
+
+        def act(self, action):
+            oldest = pipe[0]
+            pipe.append(action)
+            return super().act(oldest)
+
+    return functools.partial(Delayed, 60)
+
+
+@pytest.mark.parametrize("kind", [Static, SharedClock, LateClock, delayed()])
 @pytest.mark.parametrize("as_instance", [False, True])
 def test_a_shared_simulator_is_scored_as_by_hand(kind, as_instance):
     result = steepest.evaluate(np.negative, kind() if as_instance else kind, 20)
@@ -301,8 +330,8 @@ def test_a_policy_may_outlast_the_trials(low_cap, length, played, notes):
 
 def test_the_trials_are_short_and_made_once():
     task = resolve(limited(Point, 1000))
-    assert task.repeatable and task.copyable and 0 < task.overhead_steps <= 120
-    assert search(task, 6000).evaluation_steps - search(task, 6000).evaluation_steps <= 120 and not task.overhead_steps
+    assert task.repeatable and task.copyable and 0 < task.overhead_steps <= 330
+    assert search(task, 6000).evaluation_steps - search(task, 6000).evaluation_steps <= 330 and not task.overhead_steps
     twinned = resolve("CartPole-v1")
     assert twinned.copyable and not twinned.overhead_steps
 

@@ -20,16 +20,17 @@ _GLOBAL = (id(vars(np.random.mtrand)["_rand"]), id(vars(random)["_inst"]))
 
 
 def generators(env: Any) -> dict[Path, Any]:
-    kinds = np.random.Generator | np.random.RandomState
-    return {path: value for path, value in _reached(env) if isinstance(value, kinds) or type(value) is random.Random}
+    return {path: value for path, value in _reached(env) if _is_generator(value)}
+
+
+def shares_a_generator(layers: list[Any]) -> bool:
+    """One in a class or a module, however rarely it is drawn from. Each worker's copy would give the same draws."""
+    return any(_is_generator(value) for each in _outside(layers, but="__init__") for value in each.values())
 
 
 def numbers(layers: list[Any], others: list[Any]) -> dict[Path, bytes]:
     """Those that an environment's layers reach, also by their classes and their methods' globals, but not `others`."""
-    members = [dict(vars(base)) for layer in layers for base in type(layer).__mro__]
-    methods = [member for each in members for member in each.values() if inspect.isfunction(member)]
-    named = [{name: method.__globals__.get(name) for name in method.__code__.co_names} for method in methods]
-    found = _reached([layers[0], members, named], map(id, others))
+    found = _reached([layers[0], _outside(layers)], map(id, others))
     plain = ((path, np.asarray(value)) for path, value in found if isinstance(value, _NUMBER | np.ndarray))
     return {path: value.tobytes() for path, value in plain if value.size <= _MOST and not value.dtype.hasobject}
 
@@ -45,6 +46,20 @@ def reseed(env: Any, paths: tuple[Path, ...], seed: int) -> None:
                 value.bit_generator.state = type(value.bit_generator)([seed, index + 1]).state
             else:
                 value.seed((seed << 32) + (index + 1 << 96) if isinstance(value, random.Random) else [seed, index + 1])
+
+
+def _is_generator(value: Any) -> bool:
+    is_numpys = isinstance(value, np.random.Generator | np.random.RandomState)
+    return (is_numpys or type(value) is random.Random) and id(value) not in _GLOBAL
+
+
+def _outside(layers: list[Any], but: str = "") -> list[dict[str, Any]]:
+    """The members of their classes, and the globals that their methods name."""
+    members = [dict(vars(base)) for layer in layers for base in type(layer).__mro__]
+    methods = [
+        member for each in members for name, member in each.items() if inspect.isfunction(member) and name != but
+    ]
+    return members + [{name: method.__globals__.get(name) for name in method.__code__.co_names} for method in methods]
 
 
 def _reached(root: Any, avoided: Iterable[int] = ()) -> Iterator[tuple[Path, Any]]:

@@ -17,6 +17,7 @@ from steepest.tasks.gym import contents, global_random
 from steepest.tasks.gym.simulations import Environments, Handling, layers
 
 _LENGTHS = (12, 6, 2, 2, 2, 2)  # The short ones are there to catch a start that has only a few values.
+_LONG = 100  # One more trial, for what a dead time hides.
 _FIRST_SEED = 2**31 - 1000  # Away from the small seeds that users pick by hand.
 _LEAST_STEPS, _MOST_EPISODES = 200, 12  # Short episodes are often equally long by chance.
 _ROUNDING, _DRIFT = 1e-6, 0.1  # Of how much each number varies.
@@ -34,23 +35,32 @@ class Probe:
         uses_random = self._draws_from_random() or any(global_random.may_use_random(type(x)) for x in layers(envs[0]))
         self.handling = Handling(self._unseeded_generators(), uses_random, routed)
         self._first: list[Array] = []
+        self._long: list[Array] = []
 
     def is_repeatable(self, copy: int = 0) -> bool:
         """Whether the episodes are the same after another history.
 
         A contact solver, such as Box2D's, keeps its order from earlier episodes. That moves a few of them slightly.
         """
-        self._first = self._first or self._alone(self._envs[0])
-        gaps = self._gaps(self._alone(self._envs[copy], -1))
+        if not self._first:
+            self._long = [self._record(self._episode(env, 0, _LONG)) for env in self._envs[:-1]]
+            self._first = self._alone(self._envs[0])
+        gaps = _gaps(self._alone(self._envs[copy], -1), self._first)
+        if copy:
+            gaps = np.append(gaps, _gaps([self._record(self._episode(self._envs[copy], 0, _LONG))], self._long))
         return bool(gaps.max() <= _DRIFT and np.median(gaps) <= _ROUNDING)
 
     def is_independent(self) -> bool:
         """Whether they are the same in the second copy, with the same history, while the first takes turns with it."""
         episodes = []
-        for trial, steps in enumerate(_LENGTHS):
-            ours, theirs = self._episode(self._envs[1], trial, steps), self._episode(self._envs[0], trial + 1, steps)
+        for trial, steps in [(0, _LONG), *enumerate(_LENGTHS)]:
+            ours = self._episode(self._envs[1], trial, steps)
+            theirs = self._episode(self._envs[0], trial + 1, min(steps, max(_LENGTHS)))
             episodes.append(self._record(row for row, _ in itertools.zip_longest(ours, theirs)))
-        return bool(self._gaps(episodes).max() <= _ROUNDING) and not self._shares_a_variable()
+        gap = max(*_gaps(episodes[1:], self._first), *_gaps(episodes[:1], self._long))
+        if gap > _ROUNDING:
+            return False
+        return not (contents.shares_a_generator([*layers(self._envs[0])]) or self._shares_a_variable())
 
     def _shares_a_variable(self) -> bool:
         """Its effect may show too late for a trial. A step moves it and a reset puts it back, unlike a log's."""
@@ -135,8 +145,9 @@ class Probe:
     def _alone(self, env: Any, order: int = 1) -> list[Array]:
         return [self._record(self._episode(env, *trial)) for trial in [*enumerate(_LENGTHS)][::order]][::order]
 
-    def _gaps(self, episodes: list[Array]) -> Array:
-        """How far each is from the first time that it was played."""
-        spread = np.ptp(np.concatenate(self._first), axis=0, keepdims=True) + 1 / OVERFLOW
-        pairs = zip(episodes, self._first, strict=True)
-        return np.array([(abs(new - old) / spread).max() if new.shape == old.shape else np.inf for new, old in pairs])
+
+def _gaps(episodes: list[Array], first: list[Array]) -> Array:
+    """How far each is from the first time that it was played."""
+    spread = np.ptp(np.concatenate(first), axis=0, keepdims=True) + 1 / OVERFLOW
+    pairs = zip(episodes, first, strict=True)
+    return np.array([(abs(new - old) / spread).max() if new.shape == old.shape else np.inf for new, old in pairs])
