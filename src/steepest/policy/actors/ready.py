@@ -57,7 +57,8 @@ class PID(Law):
         signed = np.where(signs > 0, 0, -np.inf), np.where(signs > 0, np.inf, 0)
         bounds = {name: {"b": (0, 1), "tf": (0, None)}.get(name, signed) for name in params}
         memory = dict.fromkeys(["integral", "filtered"][: 1 + ("kd" in params)], np.zeros(len(self.pairs)))
-        scale = {"tf": np.maximum(params["tf"], self.dt), "kd": abs(params["kd"])} if "kd" in params else {}
+        # The start is nearly right, and the best gains lie on a bound, so wide steps would seldom improve on it.
+        scale = {name: 0.35 * (abs(value) + self.dt * (name == "tf")) for name, value in params.items()}
         return Controller(self, params, memory | {"started": 0.0}, bounds, scale)
 
 

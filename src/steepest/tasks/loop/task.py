@@ -16,9 +16,10 @@ from steepest.policy.actors.ready import PID, ReadyActor
 from steepest.policy.policy import Policy
 from steepest.tasks.loop import design
 from steepest.tasks.loop.model import Model
-from steepest.tasks.loop.system import Sampled, System, from_library
+from steepest.tasks.loop.system import System, from_library
 from steepest.tasks.plant.task import Plant
 
+_NOISES = 8192
 MAX_DELAY = 400  # Samples, over all inputs.
 _LONGEST_PHASE, _LONGEST_DELAY = 2000, 100  # Samples, beyond which a log's period is too short to control at.
 
@@ -67,7 +68,9 @@ class Loop(Plant):
             raise SteepestError(f"The dead time is over {MAX_DELAY // m} samples of {dt:g} s. Give a longer dt.")
         self.phase = whole_number("The samples in each response", max(round(duration / dt), 60), most=100_000)
         self.plants = [each.sampled(dt, math.ceil(longest / dt - 1e-9) + 1).causal() for each in systems]
-        self._table = Sampled(*map(np.array, zip(*self.plants, strict=True)))
+        steps = [np.block([[a, b], [c @ a, c @ b + d]]) for a, b, c, d, _ in self.plants]
+        # Noise is read from a random place in a table: a generator would take longer to compile than a run takes.
+        self._steps, self._noises = np.array(steps), np.random.default_rng(0).normal(size=(_NOISES, p))
         self.u0, self.y0 = (model.u0, model.y0) if fitted else (np.zeros(m), np.zeros(p))
         self.limits = low, high = _limits(limits, m)
         self._move_within_limits()
@@ -100,10 +103,11 @@ class Loop(Plant):
 
     def _reset(self, key: Array) -> dict[str, Array]:
         xp, (p, m) = key.__array_namespace__(), self.plants[0].direct.shape
-        plant, output, source, *sizes = seeds.uniform(xp, _seed(key), 5)
+        plant, noise, output, source, *sizes = seeds.uniform(xp, key[0].astype(np.uint64), 6)
         step, load = (xp.where(size < 0.5, -0.6 - 0.8 * size, 0.2 + 0.8 * size) for size in sizes)
         return {
             "plant": (plant * len(self.plants)).astype(int),
+            "noise": (noise * _NOISES).astype(int),
             "time": xp.zeros((), int),
             "x": xp.zeros(len(self.plants[0].A)),
             "window": xp.zeros(self.plants[0].B.shape[1]),
@@ -114,22 +118,22 @@ class Loop(Plant):
         }
 
     def _step(self, state: dict[str, Array], u: Array, key: Array) -> tuple[dict[str, Array], Array, bool]:
-        xp = key.__array_namespace__()
-        a, b, c, d = (xp.asarray(table)[state["plant"]] for table in self._table[:4])
+        xp = state["x"].__array_namespace__()
         pushed = u - self.u0 + state["load"] * (state["time"] >= self.phase)
         window = xp.concatenate([pushed, state["window"][: -len(u)]])
-        x = xp.clip(a @ state["x"] + b @ window, -1e60, 1e60)  # An unstable loop keeps a finite, very bad return.
-        y = self.y0 + c @ x + d @ window
+        both = (xp.asarray(self._steps)[state["plant"]] * xp.concatenate([state["x"], window])).sum(axis=1)
+        x, y = xp.split(xp.clip(both, -1e60, 1e60), [len(state["x"])])  # An unstable loop keeps a finite return.
+        y = self.y0 + y
         moves = ((u - state["last"]) / self.load) ** 2 * xp.where(state["time"] >= 2 * self.phase, 8, 1)
         cost = abs((state["set_point"] - y) / self.set_point).sum() + self.effort * moves.sum()
         moved = {"time": state["time"] + 1, "x": x, "window": window, "last": u, "output": y}
         return state | moved, -cost / self.horizon, False
 
     def _observe(self, state: dict[str, Array], key: Array) -> Array:
-        import jax
-
-        noise = jax.random.normal(key, self.noise.shape) * self.noise * (state["time"] > 2 * self.phase)
-        return jax.numpy.concatenate([state["set_point"], state["output"] + noise])
+        xp, time = state["x"].__array_namespace__(), state["time"]
+        is_noisy = (2 * self.phase < time) & (time < self.horizon - 2)  # Margins are taken at a quiet end.
+        noise = xp.asarray(self._noises)[(state["noise"] + time) % _NOISES] * self.noise * is_noisy
+        return xp.concatenate([state["set_point"], state["output"] + noise])
 
     def design(self, kind: str) -> Policy:
         """A "pid", "pi" or "lqg" from the model alone, before any tuning."""
@@ -191,7 +195,7 @@ def _response_time(system: System) -> tuple[float, bool]:
     moving = poles[abs(poles) > 1e-7 * max(abs(poles).max(initial=0), 1e-3)]
     lags = np.sort(1 / np.maximum(abs(moving.real), abs(moving) / 20) / (1 + (moving.imag != 0)))[-3:].sum()
     integrates = len(moving) < len(poles)
-    return float(30 * (lags + delay) if integrates else 5 * lags + 10 * delay), integrates
+    return float(30 * (lags + delay) if integrates else 4 * lags + 8 * delay), integrates
 
 
 def _period(logged: float | None, duration: float, delay: float, system: System) -> float:
@@ -223,7 +227,3 @@ def _each(name: str, given: Any, default: Any, count: int, positive: bool = Fals
 
 def _names(letter: str, count: int) -> tuple[str, ...]:
     return tuple(f"{letter}{at + 1}" for at in range(count)) if count > 1 else (letter,)
-
-
-def _seed(key: Array) -> Array:
-    return key[0].astype(np.uint64)
