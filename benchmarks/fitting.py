@@ -103,13 +103,14 @@ def plants(first, count):
         y += rng.uniform(0.01, 0.05) * (y.std() if kind != "integrating" else y.std() / 5) * rng.normal(size=len(y))
         began = time.process_time()
         model = steepest.fit({"u": 50 + u, "y": 100 + y}, "u", "y", dt=1)
-        run = steepest.train(steepest.Loop(model, limits=(0, 100), dt=1), policy="pid")
+        run = steepest.train(steepest.Loop(model, limits=(0, 100)), policy="pid")
+        assert run.policy.about["dt"] == 1
         peak, error = judge(plant, round(scale), **run.policy.params)
         rival = np.nan
         if np.isfinite(peak):
 
-            def gap(log_speed, plant=plant, model=model, peak=peak):
-                return min(judge(plant, 1, *simc(model, np.exp(log_speed) - 1))[0], 1e3) - peak
+            def gap(log_speed, plant=plant, model=model, peak=peak, length=round(scale)):
+                return min(judge(plant, length, *simc(model, np.exp(log_speed) - 1))[0], 1e3) - peak
 
             speed = np.exp(optimize.brentq(gap, -3, 8, xtol=1e-3)) - 1
             rival = judge(plant, round(scale), *simc(model, speed))[1]

@@ -61,6 +61,13 @@ def test_a_fit_recovers_the_plant(numerator, denominator, delay):
     assert model.simulate(other + 50) == pytest.approx(20 + expected, abs=0.03 * np.ptp(expected))
 
 
+def test_a_log_that_begins_in_mid_response_keeps_its_dead_time():
+    u = np.tile(np.repeat([1.0, -1], 90), 4)
+    y = respond([2], [20, 1], 30, u) + noise(720, 0.02)
+    (found,) = steepest.fit({"u": u[25:], "y": y[25:]}, "u", "y", dt=1).transfers
+    assert (found.gain, *found.denominator, found.delay) == pytest.approx((2, 20, 1, 30), rel=0.02)
+
+
 def test_a_tank_that_starts_out_of_balance_gives_its_resting_inflow():
     u = 30 + 5 * steps(500, 40)
     model = steepest.fit({"u": u, "y": 2 + 0.01 * np.cumsum(np.append(0, u[:-1] - 28)) + noise(500, 0.02)}, "u", "y", 1)
@@ -176,14 +183,15 @@ def test_an_ambiguous_file_is_refused(text, message, tmp_path):
         steepest.fit(path, "u", "y")
 
 
-@pytest.mark.parametrize("root", [lambda x: x**0.5, np.sqrt], ids=["compiled", "plain"])
-def test_equations_give_physical_parameters_and_a_linearisation(root):
+@pytest.mark.parametrize(("root", "compiles"), [(lambda x: x**0.5, True), (np.sqrt, False)])
+def test_equations_give_physical_parameters_and_a_linearisation(root, compiles):
     u, level = 1 + 0.5 * steps(100, 20), [1.0]
     for inflow in np.repeat(u, 200):
         level.append(level[-1] + (0.3 * inflow - 0.2 * level[-1] ** 0.5) / 200)
     log = {"u": u, "y": np.array(level[:-1:200]) + noise(100, 0.002)}
     guesses = {"params": {"pump": 0.5, "drain": 0.4}, "state": [1.2]}
     model = steepest.fit(log, "u", "y", 1, equations=lambda x, u, p: p["pump"] * u - p["drain"] * root(x), **guesses)
+    assert model.physics._compiles == compiles
     assert model.params == pytest.approx({"pump": 0.3, "drain": 0.2}, rel=0.01)
     assert model.simulate(u[50:], log["y"][50:60]) == pytest.approx(level[10_000:-1:200], abs=0.01)
     assert model.transfers[0].gain == pytest.approx(2 * 1.5**2 * model.u0[0], rel=0.02)

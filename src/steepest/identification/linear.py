@@ -67,14 +67,15 @@ class Problem:
         self._own = functools.lru_cache(2 * u.shape[1] if len(y) < 200_000 else 0)(self._regressors)
 
     def _regressors(self, source: int, form: Form, at_rest: bool) -> Array:
-        """An unknown state, at the start or after a gap, is the effect of an unknown step there."""
+        """An unknown state, at the start or after a gap, is an unknown step there, and a response under way."""
         if form.zeros < 0:
             return np.zeros((0, len(self.y)))
         steps = np.arange(len(self.y)) >= np.array([0] * (not at_rest) + self._restarts)[:, None]
         found = responses(form.denominator, form.theta[0], 1, np.vstack([self.u[source], steps]))
         first, later = found[:-1, 1 : 2 - at_rest], found[:, 2 - at_rest :]
         later = later * (abs(later) > 1e-7 * abs(later).max(axis=2, keepdims=True))  # Rounding must not be fitted.
-        return np.vstack([found[: form.zeros + 1, 0], *first, *later])
+        under_way = responses(form.denominator, 0, 1, steps[:1] * 1.0)[1:] if not at_rest else []
+        return np.vstack([found[: form.zeros + 1, 0], *first, *under_way, *later])
 
     def blocks(self, forms: tuple[Form, ...], at_rest: bool) -> list[Array]:
         return [np.ones((1, len(self.y))), *(self._own(at, form, at_rest) for at, form in enumerate(forms))]
@@ -108,7 +109,11 @@ class Problem:
             bounds=(low, high), x_scale="jac", ftol=tolerance, max_nfev=30,
         )  # fmt: skip
         fit = self.solve(self.moved(forms, found.x), at_rest)
-        return fit._replace(jacobian=np.hstack([found.jac, fit.jacobian]))
+        # A starting state rests on a few samples, so it is projected out rather than held back with them.
+        is_start = np.hstack([False, *(np.arange(len(p)) > f.zeros for f, p in zip(forms, fit.parts, strict=True))])
+        starts = fit.jacobian[:, is_start] / (np.linalg.norm(fit.jacobian[:, is_start], axis=0) + 1e-150)
+        rest = fit.jacobian - starts @ np.linalg.lstsq(starts, fit.jacobian, 1e-5)[0]
+        return fit._replace(jacobian=np.hstack([found.jac, rest * ~is_start]))
 
     def search(self) -> Fit:
         """Each input in turn gets the form that predicts held-back samples best. Several get a rough pass first."""
@@ -189,11 +194,14 @@ def _simplest(fits: list[Fit]) -> Fit:
     def merit(fit: Fit) -> float:
         if any((abs(np.roots(numerator)) * length < 3).any() for numerator in fit.numerators):
             return np.inf  # So slow a zero only follows a drift, and could give the steady gain either sign.
+        poles = np.hstack([np.roots(form.denominator) for form in fit.forms])
+        if ((poles != 0) & (abs(poles) * length < 0.2)).any():
+            return np.inf  # As far as this log shows, that is an integrator.
         # A dead time within a sample is free, and a lag that short pays double: it is dead time in disguise.
         idle = [at == 0 and value < 1 for form in fit.forms for at, value in enumerate(form.theta)]
         error = held_back.jackknife(fit.residual, np.delete(fit.jacobian, np.flatnonzero(idle), 1), block)[0]
-        count = idle.count(False) + sum(form.zeros + 1 for form in fit.forms) + (not fit.at_rest)
-        count += sum(int(np.sum(abs(np.roots(form.denominator)) > 1)) for form in fit.forms)
+        count = idle.count(False) + sum(form.zeros + 1 for form in fit.forms) + 2 * (not fit.at_rest)
+        count += int(np.sum(abs(poles) > 1))
         return float(np.log(error + floor) + price * count)
 
     return min(fits, key=merit)

@@ -42,7 +42,7 @@ class Physics:
             sizes = [len(each) for each in self._sides(np, theta, theta[self._count :], log.u[0])]
             if sizes != [np.size(state), log.y.shape[1]]:
                 raise SteepestError(f"The equations give {sizes[0]} rates and {sizes[1]} outputs, which do not fit.")
-            self._compiles = not tracing.obstacle(functools.partial(_compiled, self, 1), theta, log.u[:2])
+            self._compiles = not tracing.obstacle(functools.partial(_scanned, self, 1), theta, log.u[:2])
             for _ in range(2):  # The fitted dynamics may be faster than the guessed ones.
                 self._substeps = self._enough_substeps(theta)
                 found = self._solve(theta, slice(None), log.u, log.y)
@@ -152,8 +152,10 @@ def _rounded(numerator: Array, denominator: Array) -> Array:
     return np.where(abs(numerator) > 1e-12 * abs(denominator[1:]), numerator, 0.0)
 
 
-@jit(static_argnums=(0, 1))
-def _compiled(physics: Physics, substeps: int, theta: Array, u: Array) -> Any:
+def _scanned(physics: Physics, substeps: int, theta: Array, u: Array) -> Any:
     import jax
 
     return jax.lax.scan(functools.partial(physics.sample, jax.numpy, substeps, theta), theta[physics._count :], u)[1]
+
+
+_compiled = jit(static_argnums=(0, 1))(_scanned)
