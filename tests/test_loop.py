@@ -1,5 +1,11 @@
 """Loops around linear plants, their ready controllers, and the way from a log to C."""
 
+import ctypes
+import runpy
+import shutil
+import subprocess
+from pathlib import Path
+
 import control
 import numpy as np
 import pytest
@@ -98,3 +104,21 @@ def test_nominal_is_lqg_with_integral_action_within_the_default_margin(tmp_path)
 def test_a_bad_loop_is_named(model, options, message):
     with pytest.raises(SteepestError, match=message):
         steepest.Loop(model, **options)
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+@pytest.mark.usefixtures("in_empty_folder")
+def test_three_commands_take_a_log_to_c_that_controls_the_true_oven():
+    runpy.run_path(Path(__file__).parents[1] / "examples" / "oven.py")["main"]()
+    subprocess.run(["gcc", "-std=c99", "-Wall", "-Werror", "-shared", "-fPIC", "pid.c", "-o", "pid.so"], check=True)
+    library, state = ctypes.CDLL(str(Path("pid.so").resolve())), ctypes.create_string_buffer(64)
+    assert library.policy_self_test() == 0
+    library.policy_reset(state)
+    plant = control.ss(control.c2d(1.5 / (180 * S**2 + 36 * S + 1), 1) * control.tf(1, [1, 0, 0, 0, 0], 1))
+    x, heater, temperatures = np.zeros(6), (ctypes.c_float * 1)(), []
+    for _ in range(150):
+        temperatures.append(65 + (plant.C @ x).item())
+        library.policy_act((ctypes.c_float * 2)(85, temperatures[-1]), heater, state)
+        x = plant.A @ x + plant.B[:, 0] * (heater[0] - 30)
+    assert max(temperatures) < 85 + 0.055 * 20
+    assert temperatures[70:] == pytest.approx([85] * 80, abs=0.4)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from steepest.core import trees
+from steepest.core import step_response, trees
 from steepest.core.errors import SteepestError, finite_number, unknown
 from steepest.core.trees import Array
 from steepest.evaluation.trajectory import Trajectory
@@ -23,12 +23,12 @@ Measure: TypeAlias = Callable[[Trajectory], float]
 
 def overshoot(signal: Any, set_point: Any = 0.0, *, start: float = 0, end: float = np.inf) -> Measure:
     """How far the signal passes its set point, as a share of the step: 0.1 is 10%."""
-    return functools.partial(_worst_step, _overshoot, (signal, set_point, start, end))
+    return functools.partial(_worst_step, step_response.overshoot, (signal, set_point, start, end))
 
 
 def rise_time(signal: Any, set_point: Any = 0.0, *, start: float = 0, end: float = np.inf) -> Measure:
     """The time from 10% to 90% of the step. It is infinite if the signal does not get there."""
-    return functools.partial(_worst_step, _rise_time, (signal, set_point, start, end))
+    return functools.partial(_worst_step, step_response.rise_time, (signal, set_point, start, end))
 
 
 def settling_time(
@@ -46,7 +46,7 @@ def settling_time(
     """
     band = finite_number("band", band, positive=True)
     tolerance = None if tolerance is None else finite_number("tolerance", tolerance, positive=True)
-    settled = functools.partial(_settling_time, band, tolerance)
+    settled = functools.partial(step_response.settling_time, band, tolerance)
     return functools.partial(_worst_step, settled, (signal, set_point, start, end))
 
 
@@ -58,22 +58,6 @@ def steady_error(signal: Any, set_point: Any = 0.0, *, start: float = 0, end: fl
 def peak_effort(action: Any = None, rest: Any = 0.0) -> Measure:
     """The farthest that any action, or the one with this name or index, gets from `rest`."""
     return functools.partial(_peak_effort, action, rest)
-
-
-def _overshoot(time: Array, error: Array, step: float) -> float:
-    return float(np.maximum((error / step).max(), 0)) if step else 0.0
-
-
-def _rise_time(time: Array, error: Array, step: float) -> float:
-    if not step:
-        return 0.0
-    begun, risen = (time[1 + error / step >= share] for share in (0.1, 0.9))
-    return float(risen[0] - begun[0]) if len(risen) else np.inf
-
-
-def _settling_time(band: float, tolerance: float | None, time: Array, error: Array, step: float) -> float:
-    outside = np.flatnonzero(~(abs(error) <= (tolerance or band * (abs(step) or abs(error).max()))))
-    return float(np.append(time, np.inf)[outside.max(initial=-1) + 1] - time[0])
 
 
 def _worst_step(measure: Callable[..., float], chosen: tuple[Any, ...], episode: Trajectory) -> float:
