@@ -109,8 +109,8 @@ def plants(first, count):
         rival = np.nan
         if np.isfinite(peak):
 
-            def gap(log_speed, plant=plant, model=model, peak=peak, length=round(scale)):
-                return min(judge(plant, length, *simc(model, np.exp(log_speed) - 1))[0], 1e3) - peak
+            def gap(log_speed, plant=plant, model=model, peak=peak, scale=scale):
+                return min(judge(plant, round(scale), *simc(model, np.exp(log_speed) - 1))[0], 1e3) - peak
 
             speed = np.exp(optimize.brentq(gap, -3, 8, xtol=1e-3)) - 1
             rival = judge(plant, round(scale), *simc(model, speed))[1]

@@ -11,7 +11,7 @@ from steepest.planning.recipe import stored_method
 from steepest.planning.start import PolicyLike, interpret
 from steepest.policy import shapes
 from steepest.policy.policy import Policy
-from steepest.policy.shapes import MLP, Shape
+from steepest.policy.shapes import Shape
 from steepest.tasks.base import Task
 from steepest.tasks.identity import start_identity
 from steepest.tasks.linear.system import LinearSystem
@@ -39,19 +39,14 @@ def entries_for(methods: Any) -> list[Entry]:
 
 
 def default_entries(tasks: Sequence[Task]) -> list[Entry]:
-<<<<<<< ours
     """A natural gradient, PPO, linear random search, CMA-ES and, where they apply, nominal control or bptt."""
+    if all(hasattr(task, "design") for task in tasks):  # On a Loop, the question is which kind of controller.
+        network = shapes.MLP(history=4)
+        return entries_for({"pid": ("auto", "pid"), "lqg": ("nominal", "lqg"), "network": ("auto", network)})
     if all(isinstance(task, LinearSystem) for task in tasks):
         return entries_for(["npg", "ppo", "ars", "cma", "nominal"])
     plants = (isinstance(t, Plant) and suits_gradients(t.fastest(), network_for(shapes.MLP(), t)) for t in tasks)
     return entries_for(["trpo", "ppo", "ars", "cma", *["bptt"] * all(plants)])
-=======
-    """A natural gradient, PPO, linear random search, CMA-ES and, where it applies, nominal control."""
-    if all(hasattr(task, "design") for task in tasks):  # On a Loop, the question is which kind of controller.
-        return entries_for({"pid": ("auto", "pid"), "lqg": "nominal", "network": ("auto", MLP(history=4))})
-    is_linear = all(isinstance(task, LinearSystem) for task in tasks)
-    return entries_for(["npg", "ppo", "ars", "cma", "nominal"] if is_linear else ["trpo", "ppo", "ars", "cma"])
->>>>>>> theirs
 
 
 def stored_entry(label: str, stored: Mapping[str, Any], given: Entry | None) -> Entry | None:
