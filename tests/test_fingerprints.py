@@ -140,8 +140,8 @@ def test_what_only_decides_a_log_or_a_crash_is_not_the_task():
                     with open(log_name, "a") as log:
                         log.write(f"{prize}")
                     raise RuntimeError
-                paid = prize * (self.position > 30)
-                return np.zeros(1), paid, False, False, {}
+                assert self.tally.setdefault("prize", prize)
+                return np.zeros(1), self.tally["prize"] * (self.position > 30), False, False, {}
 
         return limited(Fragile(crash_at))
 

@@ -1,6 +1,7 @@
 """Which names in the user's code only decide what it logs, or when it stops the program. They are not the task."""
 
 import ast
+import builtins
 import collections
 import re
 import textwrap
@@ -59,11 +60,18 @@ class Flows:
                     affected = set()
                 case _:
                     affected = {_OUTCOME}
-            for node in (node for part in read for node in ast.walk(part)):
-                if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
-                    self._affects[node.id if isinstance(node, ast.Name) else node.attr] |= affected
+            self._note(read, affected)
+            for call in (node for part in read for node in ast.walk(part) if isinstance(node, ast.Call)):
+                callee = ast.unparse(call.func)
+                if not (callee in vars(builtins) or callee.startswith("os.") or _ASIDE.fullmatch(callee)):
+                    self._note([*call.args, *call.keywords], {_OUTCOME})  # As in `assert simulator.set(GAIN) == 0`.
             everything |= affected
         return everything
+
+    def _note(self, parts: list[ast.AST], affected: set[str]) -> None:
+        for node in (node for part in parts for node in ast.walk(part)):
+            if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
+                self._affects[node.id if isinstance(node, ast.Name) else node.attr] |= affected
 
 
 def _target(node: ast.expr, local: tuple[str, ...]) -> str:
