@@ -138,6 +138,8 @@ def from_file(request, tmp_path):
         ("E", 2e11),
         ("e", 2 * np.eye(2)),
         ("M", 2 * np.eye(2)),
+        ("E_mat", 2 * np.eye(2)),
+        ("sys_mass", 2 * np.eye(2)),
         ("N", 0.1 * B),
         ("S", [0.1, 0]),
         ("InputDelay", 2),

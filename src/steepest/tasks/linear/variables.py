@@ -11,7 +11,7 @@ from steepest.core.errors import SteepestError
 # By the names that textbooks and toolboxes use: what a variable may be, and the shapes at which it could be that.
 # Other shapes are left alone, since a workspace also holds a cart's mass M or a count of steps N.
 _MEANINGS = (
-    ("[em]|mass_?(matrix)?", "a mass matrix, which must be named E", "square"),
+    ("[em]_?(mat\\w*|sys|c)?|\\w*mass\\w*|inertia\\w*|descr\\w*", "a mass matrix, which must be named E", "square"),
     ("[nsm]|[qn]_?(xu|ux)|cross\\w*", "a cross term in the cost", "cross"),
     ("\\w*(delays?|dead_?time)\\w*|tau(_?[du])?|t_?d|lag", "a delay", "any"),
     ("a_?(d\\w*|c|cont\\w*|tau|\\d)|phi", "the dynamics in another time base, or of a delayed state", "square"),
