@@ -176,3 +176,9 @@ def test_an_id_of_a_package_that_is_not_imported_is_spelt_out(tmp_path, monkeypa
     assert "pendula" not in sys.modules
     assert resolve(re.split(r"\s", str(refusal.value))[-1]).observations.size == 3
     del sys.modules["pendula"]
+
+
+def test_a_file_that_exits_does_not_end_the_program(tmp_path):
+    (tmp_path / "leaves.py").write_text("raise SystemExit(0)")
+    with pytest.raises(steepest.SteepestError, match="exit code 0"):
+        steepest.train(f"{tmp_path}/leaves.py:task")

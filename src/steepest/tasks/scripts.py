@@ -23,6 +23,7 @@ from typing import Any
 import cloudpickle
 import gymnasium
 
+from steepest.tasks.base import exit_named
 from steepest.tasks.facts import digest
 
 __path__: list[str] = []
@@ -51,7 +52,7 @@ class Run:
         host, registry = list(sys.path), dict(gymnasium.registry)
         self.host_path = host
         try:
-            with _overriding_allowed():
+            with _overriding_allowed(), exit_named():
                 return function(*arguments)
         finally:
             self.specs |= {name: spec for name, spec in gymnasium.registry.items() if registry.get(name) is not spec}
