@@ -333,3 +333,10 @@ def test_a_run_of_format_2_is_checked_against_its_id(tmp_path):
     assert "time limit" in refusal(identity, gymnasium.make(name, **args | {"max_episode_steps": 3}))
     unnamed = identity | {"name": None, "label": "Walk"}
     assert not refusal(unnamed, limited(Walk())) and "name" in refusal(unnamed, gymnasium.make("CartPole-v1"))
+
+
+def test_a_run_of_format_2_may_be_told_the_time_base_that_it_assumed(tmp_path):
+    (file := tmp_path / "s.toml").write_text("A = [[0.9]]\nB = [[1]]\nQ = 1\nR = 1\ndt = 0.1")
+    identity = stored(file, continuous=False) | {"args": {}}
+    del identity["facts"]
+    assert not refusal(identity, file, continuous=False) and "arguments" in refusal(identity, file, continuous=True)

@@ -72,6 +72,12 @@ def test_an_inputs_offset_changes_no_return(method):
     assert zero > -0.4 and others == pytest.approx([zero] * 2, abs=0.15)  # Ignoring the input gives -3.3.
 
 
+def test_a_modest_offset_does_not_spoil_a_searchs_first_step():
+    kinds = [type("Shifted", (Offset,), {"offset": offset}) for offset in (0.0, 60.0)]
+    zero, shifted = (steepest.train(limited(kind), "es", steps=4000, workers=1).score for kind in kinds)
+    assert shifted == pytest.approx(zero, abs=0.02)
+
+
 def test_a_constant_input_has_no_spread_however_many_rows_there_are():
     rows = np.tile([0.1, 101325.3, 1e12 / 3], (100_001, 1))
     assert not normaliser.gain(np, normaliser.of_rows(np, rows, np.ones(len(rows)))).any()
@@ -121,6 +127,15 @@ def test_short_noisy_episodes_are_scored_by_the_thousand_with_an_interval():
     truth = steepest.evaluate(run.policy, "Blackjack-v1", 8000, workers=1)
     assert run.interval.high - run.interval.low < 0.08 and abs(run.score - truth.mean) < 0.05
     assert run.summary()["return_low"] == run.interval.low
+
+
+def test_a_rare_loss_in_short_episodes_is_not_missed():
+    class Insured(Probe):
+        def act(self, action):
+            return -200.0 * (self.np_random.random() < 0.005)
+
+    runs = [steepest.train(lambda: Insured(1), "cma", steps=2000, seed=seed, workers=1) for seed in range(4)]
+    assert all(run.interval.low < run.score < 0 for run in runs)
 
 
 class Lucky(Point):
@@ -190,3 +205,11 @@ def test_a_file_that_cannot_be_written_does_not_cost_the_run(name, code, tmp_pat
     run = steepest.train(gymnasium.make("FrozenLake-v1"), SEARCH, steps=2000, workers=1, out=tmp_path)
     assert np.array_equal(steepest.load(tmp_path).params, run.policy.params) and name in run.notes[0]
     assert json.loads((tmp_path / "run.json").read_text())["result"]["notes"] == run.notes
+
+
+def test_a_report_that_cannot_be_written_does_not_cost_the_result(tmp_path):
+    def block(row):
+        (tmp_path / "report.html" / "taken").mkdir(parents=True, exist_ok=True)
+
+    run = steepest.train(limited(Point), SEARCH, steps=400, workers=1, out=tmp_path, callback=block)
+    assert "report.html" in run.notes[-1] and np.array_equal(steepest.load(tmp_path).params, run.policy.params)

@@ -55,7 +55,9 @@ def check_same_task(stored: Mapping[str, Any], task: Task) -> None:
     changed = differences(stored["facts"], now["facts"]) if "facts" in stored else _changes_without_facts(stored, now)
     if stored["source"] and now["source"] and stored["source"] != now["source"]:
         changed.insert(0, "its source file")
-    if stored["name"] and now["name"] and _as_stored(stored["args"]) != _as_stored(now["args"]):
+    # Before format 3, a system's file was read as discrete and its other variables were left out, unasked.
+    assumed = {} if "facts" in stored else {"continuous": False, "ignore": now["args"].get("ignore")}
+    if stored["name"] and now["name"] and _as_stored(assumed | stored["args"]) != _as_stored(assumed | now["args"]):
         changed.insert(0, f"its arguments (were {stored['args']}, are {now['args']})")
     if changed:
         raise SteepestError(

@@ -10,7 +10,7 @@ from steepest.planning.start import Start
 from steepest.tasks.base import Task
 from steepest.tasks.plant.probing import is_users_plant, steady_output
 
-_FAR = 100.0  # Further from zero, an input that is not centred drives the first actions to their bounds, or beyond.
+_FAR = 10.0  # Further from zero, an input that is not centred drives the first actions to their bounds, or beyond.
 
 
 def first_observation(task: Task) -> Array:

@@ -102,7 +102,10 @@ class Trainer:
             run = self._result("target" if validator.state.confirmed else stopped or "interrupted", folder)
             if folder:
                 run.policy.save(folder.path / FILE_NAME)
-                folder.write_result(self.record, run)
+                try:
+                    folder.write_result(self.record, run)
+                except SteepestError as error:  # The policy is safe, and its score must not be lost with the report.
+                    run.notes.append(f"{error} A resume writes it again.")
             return run
 
     def _reason_to_stop(self) -> str | None:

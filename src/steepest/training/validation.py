@@ -35,6 +35,7 @@ _MOST_ROUNDS_FOR_TRIES = 8
 _FORGIVING = 0.3  # At each check, the worst return remembered moves this far toward the latest mean.
 _KEPT = ("champion", "challenger", "score")
 _SCORE_EPISODES, _AMPLE_EPISODES = 10, 30  # Fewer than the second can look steady by luck.
+_AMPLE_STEPS = 2000  # Short episodes are cheap, and a few dozen can all miss a rare loss.
 _SCORE_PRECISION = 0.02  # Of the mean: the half-width of an interval that needs no more episodes.
 
 
@@ -194,7 +195,7 @@ class Validator:
             count, (mean, low, _) = len(played.returns), mean_interval(played.returns)
             is_precise = mean - low <= _SCORE_PRECISION * abs(mean) and (is_confirmed or count >= _AMPLE_EPISODES)
             is_enough = count >= _SCORE_EPISODES or np.ptp(played.returns) == 0
-            if is_enough and (is_precise or played.steps >= allowance):
+            if is_enough and played.steps >= (min(allowance, _AMPLE_STEPS) if is_precise else allowance):
                 break
         if played.inputs and np.isfinite((seen := normaliser.pool(np, played.inputs)).variance).all():
             self.state.observed = {"mean": seen.mean.tolist(), "spread": np.sqrt(seen.variance).tolist()}
