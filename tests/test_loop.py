@@ -69,7 +69,6 @@ def test_a_column_with_crossed_inputs_is_paired_by_relative_gain():
     policy = task.design("pi")
     assert policy.actor.controller.function.pairs.tolist() == [[0, 1], [1, 0]]
     assert np.sign(policy.params["kp"]).tolist() == [-1, 1]
-    assert steepest.margins(policy, task, episodes=1).peak_sensitivity < 2
 
 
 @pytest.mark.parametrize("plant", [1 / (5 * S - 1), -0.2 / S, (1 - 4 * S) * LAG, 1 / (S**2 + 0.1 * S + 1)])

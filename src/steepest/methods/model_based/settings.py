@@ -8,7 +8,6 @@ from steepest.policy.actors.base import Actor
 from steepest.policy.actors.ready import LQG
 from steepest.tasks.base import Task
 from steepest.tasks.linear.system import LinearSystem
-from steepest.tasks.loop.task import Loop
 
 LQG_EPISODES = 18  # Nine designs, each played for its return and for its measures.
 
@@ -24,7 +23,7 @@ class Nominal(Method):
     match_noise: bool = switch(None, "raise it until it moves the state as much as the system's own noise")
 
     def check(self, task: Task, actor: Actor) -> None:
-        if isinstance(task, Loop):
+        if hasattr(task, "design"):  # A Loop, which is not imported here since that loads SciPy.
             if not isinstance(getattr(actor.controller, "function", None), LQG):
                 raise SteepestError(f'On a Loop, nominal designs the policy "lqg", and not this one ({actor}).')
             if self.episodes < LQG_EPISODES:
