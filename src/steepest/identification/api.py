@@ -132,11 +132,14 @@ def _linear(
         y = (measured - centre) / spread
         coarse = _smooth_for(y)
         best, fine = _view(data, y, coarse, _SEARCHED).search(), min(coarse, -(-len(y) // _REFINED))
+        if not best.at_rest and (late := max(sum(form.theta[:1]) for form in best.forms)) > 2:
+            y[: round(late * coarse)] = np.nan  # These answer to inputs from before the log.
+            best = _view(data, y, coarse, _SEARCHED).search()
         problem, at_rest = _view(data, y, fine, _REFINED), best.at_rest and len(y) <= fine * _REFINED
         best = problem.refine(_rescaled(best.forms, coarse / fine), at_rest, 1e-6)
         for plant, drawn in zip(plants, [best, *problem.draws(best, rng)], strict=True):
             plant += _transfers(drawn, output, spread, fine * data.dt)
-        whole = linear.Problem(data.u, y, data.restarts)
+        whole = linear.Problem(data.u, (measured - centre) / spread, data.restarts)
         free = whole.solve(_rescaled(best.forms, fine), at_rest)
         free = free._replace(coefficients=spread * free.coefficients, jacobian=None)
         runs[:, output] = centre + free.coefficients @ np.vstack(whole.blocks(free.forms, at_rest))
