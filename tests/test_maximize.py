@@ -252,7 +252,7 @@ def test_matrices_keep_their_shape_and_zero_sigma_holds_an_element():
         ({"x0": [3, 12], "bounds": [(0, 10), (5, 20)]}, r"two ways.*Bounds\(\[0.0, 5.0\], \[10.0, 20.0\]\)"),
         ({"x0": [3, 12], "bounds": np.array([(0, 10), (5, 20)])}, "two ways"),
         ({"bounds": [(-5, -1), (1, 5)]}, "two ways"),
-        ({"evaluations": 5}, "at least 12"),
+        ({"evaluations": 5}, "at least 7"),
         ({"f": 1}, "function"),
         ({"f": lambda x: x}, "one number for each point"),
         ({"f": lambda x: None}, "real numbers"),

@@ -63,7 +63,7 @@ def interrupt_at(iteration):
 
 
 def test_the_suite_covers_every_method():
-    assert {*ALL, "nominal", "bptt"} == set(METHODS)
+    assert {*ALL, "nominal", "bptt", "surrogate"} == set(METHODS)
 
 
 @pytest.mark.parametrize("name", ALL)

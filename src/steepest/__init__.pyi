@@ -24,6 +24,7 @@ from .methods.search.settings import CMA as CMA
 from .methods.search.settings import ES as ES
 from .methods.search.settings import FD as FD
 from .methods.search.settings import GA as GA
+from .methods.search.settings import Surrogate as Surrogate
 from .methods.search.settings import Uniform as Uniform
 from .optimization import maximize as maximize
 from .optimization import search as search

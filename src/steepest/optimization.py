@@ -12,10 +12,12 @@ from steepest.core.errors import SteepestError, checked_seed, finite_number, who
 from steepest.core.trees import Array
 from steepest.estimators.score import is_flat
 from steepest.methods.declare import Method
-from steepest.methods.registry import METHODS, settings_for
+from steepest.methods.registry import METHODS, Auto, settings_for
 from steepest.methods.search.base import Search
 from steepest.methods.search.noise import next_rounds
 from steepest.methods.search.settings import SearchMethod
+from steepest.methods.search.surrogate import SurrogateSearch
+from steepest.planning.auto import suits_a_model
 from steepest.planning.defaults import open_search
 
 Bounds: TypeAlias = Any
@@ -55,7 +57,7 @@ def search(
     Args:
         x0: Where to start: an array of any shape.
         sigma: The size of a first step, for all elements or for each. An element with 0 stays fixed.
-        method: "cma", "es", "ars", "fd", "ga" or "uniform"; or settings such as `CMA(population=50)`.
+        method: "cma", "es", "ars", "fd", "ga", "uniform" or "surrogate"; or settings such as `CMA(population=50)`.
         bounds: (low, high), each a number, an array or None; a (low, high) pair for each element, as in SciPy;
             or a `scipy.optimize.Bounds`. No point outside them is ever asked for.
     """
@@ -79,7 +81,7 @@ def maximize(
     f: Callable[[Array], Any],
     x0: Any,
     sigma: Any = 1.0,
-    method: str | Method = "cma",
+    method: str | Method = "auto",
     evaluations: float = 10_000,
     seed: int = 0,
     *,
@@ -90,6 +92,7 @@ def maximize(
     """Maximise `f(x)`, which may be noisy. NaN and infinite values count as worse than any other.
 
     Args:
+        method: As for `search`. "auto" is "surrogate" for few evaluations of few parameters, and otherwise "cma".
         evaluations: The most points at which f is called.
         vectorized: f takes points stacked along a first axis, and returns a value for each.
         target: Stop once repeated evaluations confirm this value.
@@ -98,7 +101,10 @@ def maximize(
     """
     if not callable(f):
         raise SteepestError(f"f must be a function, not {type(f).__name__}.")
-    searcher, budget = search(x0, sigma, method, seed, bounds=bounds), whole_number("evaluations", evaluations)
+    budget = whole_number("evaluations", evaluations)
+    if isinstance(settings_for(method), Auto):
+        method = "surrogate" if suits_a_model(_numbers("x0", x0).size, budget, is_exact=True) else "cma"
+    searcher = search(x0, sigma, method, seed, bounds=bounds)
     goal = math.inf if target is None else finite_number("target", target)
     closing = int(np.clip(_CLOSING_SHARE * budget, *_CLOSING_RANGE))
     if 2 + searcher.population + closing > budget:
@@ -106,9 +112,14 @@ def maximize(
         raise SteepestError(f"{budget:,} evaluations are too few: give {searcher.settings.name} at least {least:,}.")
     objective = _Objective(f, vectorized)
     first = objective.repeat(searcher.x, 2)
+    if is_modelled := isinstance(searcher, SurrogateSearch):  # A model averages noise without repeats.
+        searcher.is_exact = not objective.noise
     best, record, rounds, confirm_from, attempt = searcher.x, first.max(initial=-math.inf), 1.0, 0, 1
     while (affordable := (budget - closing - objective.count) // searcher.population) > 0:
-        points, repeats = searcher.ask(), min(2 * round(rounds) if objective.noise else 1, affordable)
+        points, repeats = (
+            searcher.ask(),
+            min(2 * round(rounds) if objective.noise and not is_modelled else 1, affordable),
+        )
         measured = np.column_stack([objective(points) for _ in range(repeats)])
         values = measured[:, 0]
         if repeats > 1:

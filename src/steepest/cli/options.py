@@ -16,9 +16,11 @@ import typer
 
 from steepest.core.errors import SteepestError, whole_number
 
-TASK_HELP = "A Gymnasium id, file.py:name, a linear system's file, or a built-in task."
+TASK_HELP = "A Gymnasium id, file.py:name, a linear system's file, a fitted model, or a built-in task."
 
 Steps = Annotated[str | None, typer.Option(metavar="N", help="Budget of simulator steps, such as 1e6.")]
+Episodes = Annotated[int | None, typer.Option(metavar="N", help="A cap on every episode, checks and scoring included.")]
+Seconds = Annotated[float | None, typer.Option(metavar="T", help="Be done in this time, scoring included.")]
 Target = Annotated[float | None, typer.Option(metavar="RETURN", help="Stop once this return is confirmed.")]
 Seed = Annotated[int, typer.Option(metavar="S", help="Seeds every random choice.")]
 Workers = Annotated[int | None, typer.Option(metavar="N", help="Threads or processes; results do not depend on it.")]

@@ -22,9 +22,11 @@ def train(
     method: Annotated[str, typer.Option(metavar="NAME", help="See `steepest list`.")] = "auto",
     policy: Annotated[
         str | None,
-        typer.Option(metavar="KIND", help="linear, bilinear, mlp, a saved policy to start from, or file.py:name."),
+        typer.Option(metavar="KIND", help="linear, bilinear, mlp, pid, pi, a saved policy, or file.py:name."),
     ] = None,
     steps: options.Steps = None,
+    episodes: options.Episodes = None,
+    seconds: options.Seconds = None,
     target: options.Target = None,
     require: options.Require = None,
     objective: options.Objective = "mean",
@@ -55,12 +57,14 @@ def train(
             "policy": options.named(controller) if controller else policy,
             "env_args": options.parse_pairs("--env-arg", env_args),
         } | {"steps": options.parse_steps(steps), "target": target, "seed": seed, "cluster": cluster}
-        asked |= options.specification(measures, require, objective, corners)
+        asked |= {"episodes": episodes, "seconds": seconds} | options.specification(
+            measures, require, objective, corners
+        )
         planned = api.dry_run(task, **asked) if dry_run else None
     if planned:
         options.print_json(planned) if as_json else print(*_plan_lines(planned), sep="\n")
         return
-    with options.stdout_reserved(), Display() as display:
+    with options.stdout_reserved(), Display(episodes, seconds) as display:
         asked |= {"workers": workers, "callback": display.update, "on_start": display.start}
         run = api.train(task, out=out, **asked) if out else None
         while run is None:
@@ -73,6 +77,8 @@ def resume(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")],
     task: options.TaskAgain = None,
     steps: options.Steps = None,
+    episodes: options.Episodes = None,
+    seconds: options.Seconds = None,
     workers: options.Workers = None,
     env_args: options.EnvArgs = None,
     controller: options.ControllerAgain = None,
@@ -80,14 +86,16 @@ def resume(
     cluster: options.Cluster = None,
     as_json: options.Json = False,
 ) -> None:
-    """Go on with a run from its last checkpoint. --steps is the new total."""
+    """Go on with a run from its last checkpoint. --steps, --episodes and --seconds are new totals."""
     from steepest.training import api
 
-    with options.stdout_reserved(), Display() as display:
+    with options.stdout_reserved(), Display(episodes, seconds) as display:
         run = api.resume(
             folder,
             task,
             options.parse_steps(steps),
+            episodes=episodes,
+            seconds=seconds,
             workers=workers,
             env_args=options.parse_pairs("--env-arg", env_args),
             controller=options.named(controller),
@@ -155,6 +163,10 @@ def _next_commands(
     commands = [["eval", out, *again, *checked], ["export", out, "policy.c", *law]]
     if run.stopped == "interrupted":
         commands.append(["resume", out, *again])
+    elif run.stopped == "time":
+        commands.append(["resume", out, *again, "--seconds", f"{2 * run.plan['seconds']:g}"])
+    elif run.stopped == "budget" and run.episodes_played:
+        commands.append(["resume", out, *again, "--episodes", str(2 * run.plan["episodes"])])
     elif run.stopped == "budget" and (run.learnt or run.steps < 10_000):  # Fewer are too few to tell.
         commands.append(["resume", out, *again, "--steps", str(2 * run.steps)])
     program = os.environ.get("STEEPEST_COMMAND", "steepest")  # The start script gives its own name.

@@ -11,7 +11,7 @@ from steepest.methods.first_order.settings import BPTT
 from steepest.methods.model_based.settings import Nominal
 from steepest.methods.off_policy.settings import DPG
 from steepest.methods.on_policy.settings import NPG, PPO, REINFORCE, TRPO
-from steepest.methods.search.settings import ARS, CMA, ES, FD, GA, Uniform
+from steepest.methods.search.settings import ARS, CMA, ES, FD, GA, Surrogate, Uniform
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +29,7 @@ _IMPLEMENTATIONS: dict[type[Method], str] = {
     ES: "search.gradient:EvolutionStrategy",
     GA: "search.selection:Genetic",
     CMA: "search.cma:CovarianceAdaptation",
+    Surrogate: "search.surrogate:SurrogateSearch",
     Nominal: "model_based.nominal",
     REINFORCE: "on_policy.first_order:Reinforce",
     NPG: "on_policy.natural:Natural",

@@ -6,8 +6,9 @@ from steepest.methods.first_order.settings import BPTT
 from steepest.methods.model_based.settings import Nominal
 from steepest.methods.off_policy.settings import DPG
 from steepest.methods.on_policy.settings import NPG, TRPO
-from steepest.methods.search.settings import ARS, CMA
+from steepest.methods.search.settings import ARS, CMA, Surrogate
 from steepest.planning.defaults import gradient_episodes
+from steepest.planning.recipe import Recipe
 from steepest.planning.stage import Stage
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import MLP, Bilinear, Linear, Shape
@@ -19,6 +20,7 @@ from steepest.tasks.policies import network_for
 SEARCHABLE = 40
 """Up to this many parameters, a search over them competes with a gradient through the actions."""
 
+_MODELLED = 15
 _HEAD_START = 10_000
 _OPENING_STEPS, _OPENING_PARAMETERS = 400_000, 12
 
@@ -28,6 +30,19 @@ def stages(task: Task, policy: Shape | Policy | None, steps: int | None, has_tar
     usual = _without_gradients(task, policy, steps, has_target)
     opening = _first_order(task, policy, steps)
     return [*(stage for stage in usual if stage.role != "opening"), opening] if opening else usual
+
+
+def suits_a_model(size: int, results: int, is_exact: bool) -> bool:
+    """With more results for each parameter, CMA-ES gets as close with far less computing."""
+    return size <= _MODELLED and results <= (50 if is_exact else 150) * max(size, 3)
+
+
+def few_episodes(task: Task, recipe: Recipe) -> Stage | None:
+    """A linear system's gain is left to the fitted model, which needs fewer still."""
+    shape = None if isinstance(recipe.policy, Policy) else recipe.policy or Linear()
+    is_gain = shape and task.natural_scales() and not recipe.specification.needs_search
+    suits = suits_a_model(recipe.actor(shape).size, recipe.episodes, recipe.task.is_deterministic)
+    return Stage("main", Surrogate(), shape) if suits and not is_gain else None
 
 
 def _first_order(task: Task, policy: Shape | Policy | None, steps: int | None) -> Stage | None:

@@ -13,7 +13,7 @@ from steepest.evaluation.margins import obstacle
 from steepest.evaluation.requirements import Specification
 from steepest.methods.declare import PYTHON_OBJECT, Method
 from steepest.methods.registry import Auto, settings_for
-from steepest.methods.search.settings import ARS, CMA, SearchMethod
+from steepest.methods.search.settings import ARS, CMA, SearchMethod, Surrogate
 from steepest.planning import auto
 from steepest.planning.defaults import default_budget, filled
 from steepest.planning.recipe import Recipe
@@ -23,6 +23,9 @@ from steepest.policy import shapes
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import MLP, Linear
 from steepest.tasks.base import Task
+from steepest.tasks.rationing import too_few
+
+ENDLESS = 10**12  # Steps, for a run that only the clock ends.
 
 
 class Validation(NamedTuple):
@@ -57,6 +60,19 @@ class Plan:
     gpu: Sizes | None  # The settings that were sized for a GPU, if the run uses one.
     checks: Checks
     specification: dict[str, Any]  # What is required, the task's own bounds included; the objective; the corners.
+    episodes: int = 0  # The cap on every episode played; 0 for none.
+    seconds: float = 0.0  # By when the run must be over; 0 for no limit.
+
+    def closing_episodes(self, recipe: Recipe) -> tuple[int, int]:
+        """Under a cap: what is kept back to validate one last candidate, and to score the best."""
+        corners = len(recipe.task.corner_scenarios)
+        return self.validation.episodes + corners, self.checks.closing + corners
+
+    def with_budget(self, recipe: Recipe) -> Self:
+        """For a resume, whose recipe may have new totals."""
+        caps: Any = {"episodes": recipe.episodes or 0, "seconds": recipe.seconds or 0.0}
+        patience = 0 if _most_steps(recipe) else self.patience
+        return dataclasses.replace(self, budget=_most_steps(recipe) or self.budget, patience=patience, **caps)
 
     def describe(self, recipe: Recipe, begun: Collection[str] | None = None) -> str:
         """What will run or, given the roles that have `begun`, what did."""
@@ -94,7 +110,11 @@ class Plan:
         gpu = None if stored["gpu"] is False else dict(stored["gpu"])
         checks: Any = {k: n if isinstance(n, bool) else whole_number(k, n, 0) for k, n in stored["checks"].items()}
         rest = bool(stored["compiles"]), gpu, Checks(**checks), dict(stored["specification"])
-        return cls(stages, budget, patience, Validation(**counts), *rest)
+        caps = (
+            whole_number("episodes", stored.get("episodes", 0), 0),
+            finite_number("seconds", stored.get("seconds", 0)),
+        )
+        return cls(stages, budget, patience, Validation(**counts), *rest, *caps)
 
 
 def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
@@ -102,7 +122,11 @@ def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
     compiles = not isinstance(recipe.method, Auto)  # `auto` often ends before JAX could load.
     task, method, sizes = recipe.task.fastest(compiles), recipe.method, None
     specification = recipe.specification
-    if specification.needs_search and isinstance(method, Auto):
+    cap = recipe.episodes
+    steps = min(recipe.steps or ENDLESS, cap * task.horizon) if cap else recipe.steps
+    if cap and isinstance(method, Auto) and (few := auto.few_episodes(task, recipe)):
+        stages = [few]
+    elif specification.needs_search and isinstance(method, Auto):
         stages = [Stage("main", CMA(), None if isinstance(recipe.policy, Policy) else recipe.policy or Linear())]
     elif specification.needs_search and method.family not in ("search", "model" if hasattr(task, "design") else ""):
         raise SteepestError(
@@ -110,7 +134,7 @@ def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
             f"method to auto or name a search, such as cma. It can start from what {method.name} has learnt."
         )
     elif isinstance(method, Auto):
-        stages = auto.stages(task, recipe.policy, recipe.steps, recipe.target is not None)
+        stages = auto.stages(task, recipe.policy, steps, recipe.target is not None)
     else:
         usual = MLP() if method.family in ("learner", "first_order") and not task.natural_scales() else Linear()
         stages = [Stage("main", method, None if isinstance(recipe.policy, Policy) else recipe.policy or usual)]
@@ -119,8 +143,9 @@ def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
         start = recipe.start(stage.policy)
         if not start.actor.size:
             raise SteepestError("This Controller has no parameters to tune.")
-        settings = filled(_with_scenarios(stage.method, specification, task), task, start, recipe.steps)
-        is_plain = compiles and not (specification.needs_search or specification.requirements)
+        settings = _rationed(stage.method, recipe) if cap else _with_scenarios(stage.method, specification, task)
+        settings = filled(settings, task, start, steps)
+        is_plain = compiles and not (cap or specification.needs_search or specification.requirements)
         if is_plain and (sizes := gpu_sizes(task, method, settings, start.actor, recipe.steps)) is not None:
             sizes = sizes if has_gpu() else None
             settings = filled(method.replace(sizes or {}), task, start, recipe.steps)
@@ -128,24 +153,64 @@ def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
         stages[index] = stage._replace(method=settings, step_cost=_step_cost(task, settings, start.actor.size))
         length = task.horizon if task.time_limited else 1
         costs.append(settings.least_steps(start.actor.size, length))
-        if isinstance(settings, SearchMethod) and specification.needs_episodes:
+        if isinstance(settings, Surrogate):
+            costs[-1] += len(task.corner_scenarios) * length
+        elif isinstance(settings, SearchMethod) and specification.needs_episodes:
             audited = checks.audit + checks.hard + len(task.corner_scenarios)
             costs[-1] += (settings.candidates(start.actor.size) * checks.hard + audited) * length
     first = next((n for n, stage in enumerate(stages) if stage.role == "rival" and stage.head_start), 0)
     budget = recipe.steps or default_budget(costs[first]) * (1 if recipe.target is None else 3)
     if recipe.steps is None:  # An opening that may come to nothing takes none of the others' steps.
         budget += sum(stage.head_start for stage in stages if stage.role == "opening" and stage.patience)
+    budget = _most_steps(recipe) or budget
     if budget < min(costs):
         raise SteepestError(
             f"A budget of {budget:,} steps is too small: one iteration of {stages[int(np.argmin(costs))].method.name} "
             f"on this task needs {min(costs):,}."
         )
-    open_ended = recipe.steps is None and recipe.target is None and recipe.validate_every != 0
+    open_ended = steps is None and recipe.target is None and recipe.validate_every != 0
     patience = 150 * min(task.horizon, 1000) * open_ended
     if sizes is not None:  # Analysing loops on the host would keep the GPU waiting.
         checks = checks._replace(validates=False, steers=False)
     held = specification.to_json() | {"require": [each.text for each in specification.requirements]}
-    return Plan(tuple(stages), budget, patience, validation_sizes(task, budget), compiles, sizes, checks, held)
+    planned = Plan(tuple(stages), budget, patience, validation_sizes(task, budget), compiles, sizes, checks, held)
+    planned = planned.with_budget(recipe)
+    return _capped(planned, recipe, task, stages[first].method, costs[first]) if cap else planned
+
+
+def _most_steps(recipe: Recipe) -> int:
+    """By what the user asked for; 0 if that leaves it to the default."""
+    by_episodes = recipe.episodes and recipe.episodes * recipe.task.fastest(allow_jax=False).max_steps
+    return int(recipe.steps or by_episodes or ENDLESS * bool(recipe.seconds))
+
+
+def _sample(recipe: Recipe, share: int, least: int) -> int:
+    """Scenarios that take one in `share` of a cap's episodes."""
+    return 1 if recipe.task.is_deterministic else int(np.clip(recipe.episodes // share, least, 64))
+
+
+def _rationed(method: Method, recipe: Recipe) -> Method:
+    """A search gets some 200 results to model, or 40 generations; a worst share needs several scenarios in each."""
+    if not isinstance(method, SearchMethod) or method.episodes:
+        return method
+    least = 1 if recipe.specification.objective.share == 1 else 3
+    episodes = _sample(recipe, 150 if isinstance(method, Surrogate) else 400, least)
+    return method.replace({"episodes": min(episodes, 8), "max_rounds": method.max_rounds or 1})
+
+
+def _capped(planned: Plan, recipe: Recipe, task: Task, method: Method, cost: int) -> Plan:
+    """With the fewest checks that will do. `cost` is that of the first iteration, by `method`."""
+    size, checks = _sample(recipe, 30, 3), planned.checks._replace(closing=_sample(recipe, 20, 4))
+    validation = Validation(size, size * task.horizon, 1, 0, 3, 1)
+    planned = dataclasses.replace(planned, validation=validation, checks=checks)
+    is_by_episode = task.time_limited or isinstance(method, SearchMethod)
+    iteration = math.ceil(cost / (task.horizon if task.time_limited or not is_by_episode else 1))
+    check, score = planned.closing_episodes(recipe)
+    normalises = any(getattr(stage.method, "normalise", False) for stage in planned.stages)
+    least = recipe.task.trials + normalises + 2 * check + iteration + getattr(method, "slots", 0) + score
+    if recipe.episodes < least:
+        raise SteepestError(too_few(recipe.episodes, least))
+    return planned
 
 
 def _checks(recipe: Recipe, task: Task) -> Checks:
@@ -156,13 +221,14 @@ def _checks(recipe: Recipe, task: Task) -> Checks:
     steers = bool(specification.needs_search or specification.requirements or (has_margins and is_designed))
     analysed = (3 if specification.names("margin") or not specification.needs_episodes else 2) * has_margins
     played = min(len(specification.names("measure", "info", "return")) + 2, 8) * specification.needs_episodes
+    played = min(played, _sample(recipe, 200, 1)) if recipe.episodes else played
     return Checks(
         validates=steers or has_margins,
         strict=steers or bool(task.natural_scales()),
         steers=steers,
         hard=analysed + played,
         analysed=analysed,
-        audit=32 if task.cheap else 12,
+        audit=_sample(recipe, 50, 2) if recipe.episodes else 32 if task.cheap else 12,
         every=4,
         closing=(300 if task.cheap else 60) if specification.requirements else 100,
     )

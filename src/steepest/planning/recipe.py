@@ -18,6 +18,8 @@ from steepest.tasks.facts import Facts, Survey
 from steepest.tasks.identity import start_identity
 from steepest.tasks.policies import network_for
 
+NUMBERS = ("steps", "episodes", "seconds", "target", "seed", "validate_every")
+
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
@@ -29,6 +31,8 @@ class Recipe:
     seed: int = 0
     validate_every: int | None = None
     specification: Specification = None  # type: ignore[assignment]  # By default the task's own.
+    episodes: Any = None
+    seconds: float | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seed", checked_seed(self.seed))
@@ -37,11 +41,12 @@ class Recipe:
         if specification.requirements:
             specification = specification.suited(actor or network_for(shapes.Linear(), self.task))
         object.__setattr__(self, "specification", specification)
-        for name, least in (("steps", 1), ("validate_every", 0)):
+        for name, least in (("steps", 1), ("episodes", 1), ("validate_every", 0)):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, whole_number(name, value, least))
-        if self.target is not None:
-            object.__setattr__(self, "target", finite_number("target", self.target))
+        for name in ("target", "seconds"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, finite_number(name, value, positive=name == "seconds"))
 
     def start(self, shape: Shape | None) -> start.Start:
         """Where a stage with this shape of policy begins."""
@@ -62,7 +67,7 @@ class Recipe:
             "settings": self.method.changes(),
             "policy": policy,
             "start": start_identity(self.policy),
-            **{name: getattr(self, name) for name in ("steps", "target", "seed", "validate_every")},
+            **{name: getattr(self, name) for name in NUMBERS},
             **self.specification.to_json(),
             "measures": self.measure_facts(),
         }

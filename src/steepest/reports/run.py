@@ -15,10 +15,11 @@ Rows = Sequence[Mapping[str, Any]]
 
 _MAX_ROWS = 400
 _MAX_DIAGNOSTICS = 8
-_NOT_DIAGNOSTICS = {"iteration", "steps", "seconds", "return", "episodes", "validation", "best"}
+_NOT_DIAGNOSTICS = {"iteration", "steps", "seconds", "return", "episodes", "episodes_played", "validation", "best"}
 _SAID_ELSEWHERE = {"notes", "out", "requirements", "margins", "stability"}
 ENDINGS = {
     "budget": "The budget is spent",
+    "time": "The time is up",
     "target": "The target is confirmed",
     "converged": "Training has converged",
     "stalled": "Training has stalled",
@@ -63,11 +64,13 @@ def run_page(record: Mapping[str, Any], result: Mapping[str, Any], history: Rows
 def headline(result: Mapping[str, Any]) -> list[str]:
     """From a run's summary."""
     interval = Interval(*(result[name] for name in ("return", "return_low", "return_high")))
+    played = f" {result['episodes_played']:,} episodes," if "episodes_played" in result else ""
+    scored = "every episode" if result["episodes"] == 1 else f"{result['episodes']:,} fresh episodes"
     failures = f", of which {result['failure_rate'] * 100:.3g}% failed" if result["failure_rate"] else ""
     return [
-        f"{ENDINGS[result['stopped']]} after {result['steps']:,} steps ({result['evaluation_steps']:,} more for "
-        f"evaluation) and {result['seconds']:.1f} s.",
-        f"Return {interval:.6g} on {result['episodes']:,} fresh episodes{failures}.",
+        f"{ENDINGS[result['stopped']]} after{played} {result['steps']:,} steps "
+        f"({result['evaluation_steps']:,} more for evaluation) and {result['seconds']:.1f} s.",
+        f"Return {interval:.6g} on {scored}{failures}.",
         *result.get("stability", "").splitlines(),
     ]
 

@@ -19,6 +19,7 @@ class Rollouts(abc.ABC):
     path: str
     task: Task
     overhead_steps = 0  # Spent on neither training nor scoring: examining the task, replaying episodes.
+    is_counted = False  # Whether episodes count against a cap, so that none may be played to fill a shape.
     large = False  # Whether this job's programs belong on a GPU, where there is one.
     groups_episodes = False  # Whether, for a network, `play` takes a row of parameters for each group of episodes.
 
@@ -62,6 +63,9 @@ class Rollouts(abc.ABC):
     @abc.abstractmethod
     def restore(self, actor: Actor, slots: list[Mapping[str, Array]]) -> bool:
         """Reopen the slots. False means that the task could not be put back, and `start` is needed."""
+
+    def charge(self, episodes: int) -> None:  # noqa: B027 (only a cap counts them)
+        """Announce episodes that are about to be played by other means."""
 
     def close(self) -> None:  # noqa: B027 (a path may hold nothing to release)
         pass

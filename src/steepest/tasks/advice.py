@@ -55,7 +55,7 @@ def for_object(given: Any) -> str | None:
     if issubclass(kind, gymnasium.vector.VectorEnv) or hasattr(given, "num_envs"):
         return "Pass one environment, not a vector environment: Steepest makes its own copies."
     if hasattr(given, "A") and hasattr(given, "B"):
-        return "A state-space model needs a cost: use LinearSystem.from_state_space(model, Q, R)."
+        return "A state-space model needs a cost: use LinearSystem.from_state_space(model, Q, R), or Loop(model)."
     if kind.__name__ in ("MjModel", "MjSpec"):
         return "A robot's model needs a reward: use MujocoTask(model, reward=lambda sim, action: -sim.qpos[:, 0] ** 2)."
     if hasattr(given, "possible_agents"):

@@ -131,6 +131,9 @@ class Task(abc.ABC):
     overhead_steps = 0  # Spent on examining it, and not yet counted by any rollouts.
     corners: tuple[dict[str, Array], ...] = ()  # Entries of the first state, which `corner_scenarios` have.
     episodes_begun = 0  # In this process, by the host's rollouts.
+    is_rationed = False  # True under a cap on episodes, which leaves none for trials that can be done without.
+    is_deterministic = False  # True once it is known that every seed gives the same episode.
+    trials = 0  # Episodes begun to examine it.
 
     @property
     def traits(self) -> Traits:

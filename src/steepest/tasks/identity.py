@@ -30,7 +30,7 @@ def identify(task: Any) -> dict[str, Any]:
     with contextlib.suppress(Exception):  # The run itself will meet the fault, and report it.
         if survey.foreign and getattr(task, "traceable", False):
             facts |= witness.traced(task)
-        elif survey.foreign and task.repeatable:
+        elif survey.foreign and task.repeatable and not task.is_rationed:
             facts = _witnessed(task)
     files = {f"the file {name}": content for name, (_, content) in getattr(task.origin, "files", {}).items()}
     return naming(task) | {"facts": files | facts}

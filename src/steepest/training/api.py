@@ -11,18 +11,20 @@ import steepest
 from steepest.core import storage
 from steepest.core.errors import SteepestError
 from steepest.core.runtime import has_gpu, one_blas_thread
-from steepest.evaluation.requirements import Measures, specify
+from steepest.evaluation.requirements import Measures, Specification, specify
 from steepest.methods.declare import Method
 from steepest.methods.registry import settings_for
 from steepest.planning.plan import Plan, plan
-from steepest.planning.recipe import Recipe, stored_method
+from steepest.planning.recipe import NUMBERS, Recipe, stored_method
 from steepest.planning.start import PolicyLike, interpret
 from steepest.policy import shapes
 from steepest.policy.actors.controller import Controller
 from steepest.policy.loading import load
 from steepest.policy.policy import Policy
 from steepest.rollouts import Rollouts, open_rollouts
+from steepest.tasks.base import Task
 from steepest.tasks.facts import differences
+from steepest.tasks.rationing import ration
 from steepest.tasks.resolve import TaskLike, resolve
 from steepest.tasks.stored import check_same_start, check_same_task, checked_identity, from_record
 from steepest.training import migration
@@ -44,6 +46,8 @@ def train(
     workers: int | None = None,
     out: str | Path | None = None,
     *,
+    episodes: float | None = None,
+    seconds: float | None = None,
     measures: Measures | None = None,
     require: Iterable[str] | str | None = None,
     objective: str | float = "mean",
@@ -66,6 +70,8 @@ def train(
         target: Stop once fresh episodes confirm this return.
         workers: Threads or processes for the simulator. The result does not depend on it.
         out: A folder for the policy, history, report and checkpoint.
+        episodes: A cap on every episode played, checks and scoring included.
+        seconds: Be done by then, scoring included. The result then depends on the computer's speed.
         measures: {name: function from a `Trajectory` to one number}, for `require` to name.
         require: Bounds to hold on every scenario, such as "overshoot <= 0.1": on measures, margins, "return" or
             numbers in an environment's `info`. The run's `met` and `requirements` give the answer.
@@ -79,7 +85,14 @@ def train(
     began = time.perf_counter()
     if path := None if out is None else Path(out):
         refuse_taken(path)
-    numbers = {"steps": steps, "target": target, "seed": seed, "validate_every": validate_every}
+    numbers = {
+        "steps": steps,
+        "episodes": episodes,
+        "seconds": seconds,
+        "target": target,
+        "seed": seed,
+        "validate_every": validate_every,
+    }
     recipe = _recipe(task, env_args, method, policy, measures, require, objective, corners, **numbers)
     planned, identity = plan(recipe, _gpu_unless(cluster)), recipe.task.identity() if path else None
     with _trainer(recipe, planned, workers, cluster, began, identity) as trainer:
@@ -98,6 +111,8 @@ def resume(
     task: TaskLike = None,
     steps: float | None = None,
     *,
+    episodes: float | None = None,
+    seconds: float | None = None,
     workers: int | None = None,
     env_args: Mapping[str, Any] | None = None,
     method: Method | None = None,
@@ -111,7 +126,7 @@ def resume(
 
     A folder holds no code, so give again whatever was code: the `task` unless it is a registered id, the
     `controller`, the `measures` that are required, and a `method` whose settings hold functions.
-    `steps` is a new total budget.
+    `steps`, `episodes` and `seconds` are new totals.
     """
     began = time.perf_counter()
     folder = RunFolder(Path(out))
@@ -125,14 +140,20 @@ def resume(
             identity, settings = checked_identity(stored["task"]), stored_method(stored, method)
             shape, start = stored["policy"], stored["start"]
             policy = load(folder.path / START, controller) if shape == "start" else shape and shapes.from_json(shape)
-            numbers = {name: stored[name] for name in ("steps", "target", "seed", "validate_every")}
+            numbers = {name: ({"episodes": None, "seconds": None} | stored)[name] for name in NUMBERS}
             wanted = {name: stored[name] for name in ("require", "objective", "corners") if name in stored}
             facts = dict(stored.get("measures", {}))
         if facts and not measures:
             raise SteepestError(
                 "This run's measures are code. Give them again: measures=..., or --measures file.py:name."
             )
-        specification = specify(from_record(identity, task, env_args), measures, **wanted)
+        if episodes is not None and not numbers["episodes"]:
+            raise SteepestError("This run began without a cap, so its episodes were not counted. Give steps instead.")
+        numbers |= {name: n for name, n in (("episodes", episodes), ("seconds", seconds)) if n is not None}
+        played = _played(folder) if numbers["episodes"] else 0
+        specification = _specified(
+            from_record(identity, task, env_args), numbers["episodes"], played, measures, **wanted
+        )
         recipe = Recipe(specification.task, settings, policy, specification=specification, **numbers)
         if changed := differences(facts, recipe.measure_facts()):
             raise SteepestError(f"This run's measures have changed, in {changed[0]}.")
@@ -145,8 +166,8 @@ def resume(
             planned = Plan.from_json(header["plan"], settings) if is_ours else None
         if planned is None:
             planned = migration.replanned(recipe, header, _gpu_unless(cluster))
-        elif recipe.steps:
-            planned = dataclasses.replace(planned, budget=recipe.steps, patience=0)
+        else:
+            planned = planned.with_budget(recipe)
         with _trainer(recipe, planned, workers, cluster, began, identity) as trainer:
             if arrays:
                 with storage.damage_named(folder.path / CHECKPOINT):
@@ -167,8 +188,27 @@ def _recipe(
     corners: Any = None,
     **numbers: Any,
 ) -> Recipe:
-    settings, wanted = settings_for(method), specify(resolve(task, env_args), measures, require, objective, corners)
-    return Recipe(wanted.task, settings, interpret(policy, wanted.task), specification=wanted, **numbers)
+    settings, resolved = settings_for(method), resolve(task, env_args)
+    wanted = _specified(resolved, numbers.get("episodes"), 0, measures, require, objective, corners)
+    return Recipe(wanted.task, settings, interpret(policy, wanted.task, settings.name), specification=wanted, **numbers)
+
+
+def _specified(task: Task, episodes: Any, played: int, *asked: Any, **named: Any) -> Specification:
+    """A cap must reach the task before anything examines it."""
+    if episodes is None:
+        return specify(task, *asked, **named)
+    ration(task, episodes, played)
+    begun, specification = task.episodes_begun, specify(task, *asked, **named)
+    own = specification.task
+    own.trials, own.is_deterministic = own.trials + own.episodes_begun - begun, own.is_deterministic and not own.corners
+    return specification
+
+
+def _played(folder: RunFolder) -> int:
+    if not (path := folder.path / CHECKPOINT).exists():
+        return 0
+    with storage.damage_named(path):
+        return int(storage.read_arrays(path, "checkpoint")[0]["progress"]["played"])
 
 
 def _checkpoint(folder: RunFolder, record: dict[str, Any], recipe: Recipe) -> migration.Checkpoint:
@@ -178,7 +218,10 @@ def _checkpoint(folder: RunFolder, record: dict[str, Any], recipe: Recipe) -> mi
         return {"plan": {"stages": [{"policy": None}]}} | record, {}
     header, arrays = storage.read_arrays(path, "checkpoint")
     with storage.damage_named(path):
-        plans = [stored.get("plan", {}) | {"budget": 0, "patience": 0} for stored in (header, record)]
+        plans = [
+            stored.get("plan", {}) | dict.fromkeys(("budget", "patience", "episodes", "seconds"))
+            for stored in (header, record)
+        ]
         same_release = plans[0].get("release") == plans[1].get("release")
         if _essence(header["recipe"]) != _essence(record["recipe"]) or (same_release and plans[0] != plans[1]):
             raise SteepestError(f"{path} does not belong to the run that {RECORD} describes.")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from steepest.core.objective import Objective
+from steepest.core.objective import Objective, Outcomes
 from steepest.evaluation import paired
 from steepest.policy.actors.base import Weights
 from steepest.training.validation import Scored, Validator
@@ -20,11 +20,15 @@ def has_learnt(validator: Validator, score: Scored, start: Weights | None, objec
         return False
     for before in validator.rounds_beside(score.candidate._replace(weights=first), score):
         after = before._replace(**{name: getattr(score, name)[: len(before.returns)] for name in Scored._fields[2:]})
-        # A few episodes cannot prove even a plain gain, so one that outweighs its own spread will do.
-        gains, ranks = after.returns - before.returns, [objective.rank(each) for each in (after, before)]
-        if (gains.mean() > gains.std() and ranks[0] > ranks[1]) or paired.verdict(after, before, objective) == "better":
+        if is_better(after, before, objective):
             return True
     return False
+
+
+def is_better(after: Outcomes, before: Outcomes, objective: Objective) -> bool:
+    """A few episodes cannot prove even a plain gain, so one that outweighs its own spread will do."""
+    gains, ranks = after.returns - before.returns, [objective.rank(each) for each in (after, before)]
+    return (gains.mean() > gains.std() and ranks[0] > ranks[1]) or paired.verdict(after, before, objective) == "better"
 
 
 def nothing_learnt(score: Scored, is_warm: bool) -> str:

@@ -51,6 +51,7 @@ class GradientDriver(Driver):
         done, weights, limit = int(self._state.updates), self._weights(self._state.params), course.limit
         rng = seeds.generator(self._seed, seeds.Purpose.TRAIN, done, 1)
         scenarios = seeds.draw(rng, settings.episodes)
+        rollouts.charge(len(scenarios))
         found = differentiate(rollouts, actor, weights, scenarios, limit, settings.leak)
         episodes = found.episodes
 

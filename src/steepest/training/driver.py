@@ -17,7 +17,7 @@ from steepest.training.examiner import Examiner
 
 # For each family of methods. They are named and not imported, since only learners need JAX.
 _DRIVERS = {
-    "search": "searching:SearchDriver",
+    "search": "searching:drive",
     "learner": "learning:drive",
     "model": "nominal:drive",
     "first_order": "differentiating:GradientDriver",
@@ -72,6 +72,11 @@ class Driver(abc.ABC):
     @abc.abstractmethod
     def restore(self, saved: Mapping[str, Array]) -> bool:
         """False if training goes on from fresh episodes, and so not exactly as it would have."""
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the method has an end of its own, and has reached it."""
+        return False
 
     def fits(self, remaining: int) -> bool:
         return self.cost <= remaining

@@ -123,9 +123,9 @@ class Examiner:
         """The scenarios on which validation looks for violations, besides the hard ones."""
         return self._scenarios(self._generator(1), np.zeros(0, np.uint64))
 
-    def closing(self, actor: Actor, weights: Weights) -> Findings:
+    def closing(self, actor: Actor, weights: Weights, fresh: Array = None) -> Findings:
         """On scenarios that nothing was tuned or chosen on, and the corners."""
-        fresh = seeds.draw(self._generator(4), self.checks.closing)
+        fresh = seeds.draw(self._generator(4), self.checks.closing) if fresh is None else fresh
         return self.read(actor, weights, np.append(fresh, self.specification.task.corner_scenarios), to_show=True)
 
     def standing(self, found: Findings) -> list[float]:
@@ -191,7 +191,9 @@ class Examiner:
         self, actor: Actor, weights: Weights, scenarios: Array, limit: int | None
     ) -> tuple[Episodes, dict[str, Array]]:
         count, task = len(scenarios), self.specification.task
-        rows = np.arange(_BLOCK if self._rollouts.path == "compiled" else count) % count
+        rows = (
+            np.arange(_BLOCK if self._rollouts.path == "compiled" and not self._rollouts.is_counted else count) % count
+        )
         weights, record = weights._replace(params=weights.params[rows]), bool(self._measures)
         played = self._rollouts.play(
             actor,

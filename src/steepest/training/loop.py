@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -20,7 +21,9 @@ from steepest.planning.stage import Stage
 from steepest.policy.actors.base import Weights
 from steepest.policy.policy import FILE_NAME, Policy
 from steepest.rollouts import Rollouts
+from steepest.tasks.rationing import too_few
 from steepest.training import migration
+from steepest.training.capping import CappedValidator, CountedRollouts, Spent
 from steepest.training.centring import centred, first_observation
 from steepest.training.conclusion import has_learnt, missed_target, nothing_learnt, untrained
 from steepest.training.driver import Candidate, Driver, open_driver
@@ -33,6 +36,8 @@ from steepest.training.validation import Validator
 
 Callback: TypeAlias = Callable[[Row], object]
 
+_WRITING_SECONDS = 0.2  # For a run's files.
+_ANALYSIS_SECONDS = 2.0  # For margins, which are compiled first.
 _CHECKPOINT_SECONDS = 2.0
 _CHECKPOINT_SHARE = 0.02  # Of the time. A large checkpoint is written less often.
 
@@ -44,6 +49,7 @@ class Progress:
     closed_at: int = -1  # The step count at which the closing validation was last made.
     overhead_steps: int = 0
     episodes_begun: int = 0  # On a task whose episodes no seed decides.
+    played: int = 0  # Every episode, under a cap.
     faults: int = 0
     first_fault: str | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
@@ -52,17 +58,23 @@ class Progress:
 class Trainer:
     def __init__(self, recipe: Recipe, plan: Plan, rollouts: Rollouts, began: float, identity: Any) -> None:
         """`identity` is the task's, as first stored."""
+        task, specification, self._counted = recipe.task, recipe.specification, None
+        if plan.episodes:
+            records = bool(specification.needs_episodes or specification.asked)
+            rollouts = self._counted = CountedRollouts(rollouts, plan.episodes, task.is_deterministic, records)
+            rollouts.charge(task.trials)
         self._recipe, self._plan, self._rollouts, self._began, self._identity = recipe, plan, rollouts, began, identity
         self._inherited: dict[str, Weights] = {}
         normalises = any(getattr(stage.method, "normalise", False) for stage in plan.stages)
+        rollouts.charge(normalises)
         seen = first_observation(rollouts.task) if normalises else None
         self._examiner = examiner = Examiner(recipe, plan.checks, rollouts)
         self._schedule = Schedule(
             plan.stages, functools.partial(_driver, recipe, rollouts, examiner, seen, self._inherited)
         )
-        self._validator = Validator(
-            rollouts, plan.validation, recipe.seed, recipe.target, recipe.validate_every, examiner
-        )
+        kind = CappedValidator if plan.episodes else Validator
+        self._validator = kind(rollouts, plan.validation, recipe.seed, recipe.target, recipe.validate_every, examiner)
+        self._is_spent, self._durations = False, (0.0, 0.0)
         self._progress, self._about = Progress(), recipe.task.about()
         self.history: list[Row] = []
         self._saved_best: Candidate | None = None
@@ -76,15 +88,21 @@ class Trainer:
 
     def run(self, folder: RunFolder | None, callback: Callback | None, on_start: Callable[..., Any] | None) -> Run:
         progress, validator = self._progress, self._validator
+        if self._plan.seconds:
+            validator.deadline = self._began + self._plan.seconds - progress.seconds - _WRITING_SECONDS * bool(folder)
         if on_start:
             on_start(self._plan.describe(self._recipe), self._plan.budget)
         with interruption() as interrupted:
-            if isinstance(self._recipe.policy, Policy) and not validator.best:
+            check, score = self._plan.closing_episodes(self._recipe)
+            is_resumed = bool(validator.best)
+            if (isinstance(self._recipe.policy, Policy) or self._counted) and not is_resumed:
+                self._keep_back(score)
                 validator.check(self._schedule.candidate(), 0, thorough=True)
+            self._keep_back(score + check * (1 + (is_resumed and self._recipe.specification.needs_episodes)))
             save_at = time.perf_counter() + _CHECKPOINT_SECONDS
             while not (stopped := self._reason_to_stop()) and not interrupted.is_set():
                 row = self._iterate()
-                if callback:
+                if callback and row:
                     callback(dict(row))
                 if folder and (now := time.perf_counter()) >= save_at:
                     self._save(folder)
@@ -92,14 +110,21 @@ class Trainer:
             if folder and not stopped:
                 self._save(folder)  # Before the closing validation, which an unbroken run would not make.
             if stopped != "target" and progress.closed_at != progress.steps:
+                self._keep_back(score)
                 for candidate in self._schedule.candidates():
-                    if not validator.state.confirmed:
-                        validator.check(candidate, progress.steps, thorough=True)
+                    if not (
+                        validator.state.confirmed or (validator.best and not validator.has_time(validator.state.size))
+                    ):
+                        with contextlib.suppress(Spent):
+                            validator.check(candidate, progress.steps, thorough=True)
                 progress.closed_at = progress.steps
             self._saved_best = None
             if folder and stopped:
                 self._save(folder)
+            self._keep_back(0)
             run = self._result("target" if validator.state.confirmed else stopped or "interrupted", folder)
+            if folder and self._counted:  # The score's episodes count in a resume too.
+                self._save(folder)
             if folder:
                 run.policy.save(folder.path / FILE_NAME)
                 try:
@@ -108,29 +133,50 @@ class Trainer:
                     run.notes.append(f"{error} A resume writes it again.")
             return run
 
+    def _is_late(self) -> bool:
+        """Whether another iteration would leave too little time to close. One of the last two may have compiled."""
+        seconds, validator = self._plan.seconds, self._validator
+        closing = validator.closing_seconds + _ANALYSIS_SECONDS * self._plan.checks.validates
+        kept = min(closing, seconds / 3) + seconds / 50 + min(self._durations)
+        return time.perf_counter() + kept >= validator.deadline
+
+    def _keep_back(self, episodes: int) -> None:
+        if self._counted:
+            self._counted.limit = self._plan.episodes - episodes
+
     def _reason_to_stop(self) -> str | None:
         steps, schedule = self._progress.steps, self._schedule
         if self._validator.state.confirmed:
             return "target"
-        if not schedule.upcoming(self._plan.budget - steps):
-            return "budget"
+        if self._is_spent or not schedule.upcoming(self._plan.budget - steps):
+            return "converged" if steps and schedule.driver(schedule.role).is_finished else "budget"
+        if self._is_late():
+            return "time"
         if not (self._plan.patience and steps) or schedule.is_trying:
             return None
         patience = max(self._plan.patience, 30 * schedule.driver(schedule.role).cost)
         closed = self._progress.closed_at == steps  # The closing validation must not revive a run on resume.
         return "converged" if closed or self._validator.has_converged(patience) else None
 
-    def _iterate(self) -> Row:
+    def _iterate(self) -> Row | None:
         progress, validator, schedule, budget = self._progress, self._validator, self._schedule, self._plan.budget
         was_trying = schedule.is_trying
-        report = schedule.advance(budget - progress.steps, progress.steps / budget)
+        share = max(progress.steps / budget, self._counted.played / self._plan.episodes if self._counted else 0)
+        share, began = max(share, min(self._seconds / (self._plan.seconds or math.inf), 1)), time.perf_counter()
+        try:
+            report = schedule.advance(budget - progress.steps, share)
+            self._durations = self._durations[1], time.perf_counter() - began
+        except Spent:
+            self._is_spent = True
+            return None
         if was_trying and schedule.role != "opening":
             validator.begin_again(progress.steps + 1)
         progress.steps += report.steps
         validator.state.credit += report.steps * schedule.stages[schedule.role].step_cost
         validation = None
         if validator.is_due(progress.steps, report):
-            validation = validator.check(schedule.candidate(), progress.steps)
+            with contextlib.suppress(Spent):
+                validation = validator.check(schedule.candidate(), progress.steps)
         self._note_faults([*report.faults])
         self.history.append(
             {
@@ -143,6 +189,7 @@ class Trainer:
                 "validation": validation,
                 "best": validator.best_return,
                 "method": schedule.stages[schedule.role].method.name,
+                **({"episodes_played": self._counted.played} if self._counted else {}),
                 **report.info,
             }
         )
@@ -176,16 +223,22 @@ class Trainer:
                 f"{progress.faults:,} episodes gave a number that was not finite, and counted as failures. "
                 f"The first: {progress.first_fault}."
             )
-        is_judged = stopped in ("budget", "converged")
+        is_judged = stopped in ("budget", "converged") or (stopped == "time" and validator.has_time())
         examiner, specification = self._examiner, recipe.specification
-        found = examiner.closing(best.actor, best.weights)
-        before = examiner.closing(best.actor, start) if start and specification.requirements else None
-        learnt = not is_judged or has_learnt(validator, score, start, specification.objective)
-        if not learnt and (examiner.is_alert and examiner.checks.steers):  # It may have paid for meeting bounds.
-            before = before or examiner.closing(best.actor, start or untrained(best.weights))
-            learnt = examiner.standing(found) < examiner.standing(before)
+        if isinstance(validator, CappedValidator):
+            found, before = examiner.closing(best.actor, best.weights, validator.score_scenarios), None
+            learnt = not is_judged or validator.has_learnt()
+            notes += ["The task has no randomness, so each policy was played once."] * recipe.task.is_deterministic
+        else:
+            is_rushed = not specification.requirements and time.perf_counter() > validator.deadline
+            found = examiner.closing(best.actor, best.weights, np.zeros(0, np.uint64) if is_rushed else None)
+            before = examiner.closing(best.actor, start) if start and specification.requirements else None
+            learnt = not is_judged or has_learnt(validator, score, start, specification.objective)
+            if not learnt and (examiner.is_alert and examiner.checks.steers):  # It may have paid for meeting bounds.
+                before = before or examiner.closing(best.actor, start or untrained(best.weights))
+                learnt = examiner.standing(found) < examiner.standing(before)
         notes += [] if learnt else [nothing_learnt(score, start is not None)]
-        if is_judged and recipe.target is not None:
+        if (is_judged or stopped == "time") and recipe.target is not None:
             notes.append(missed_target(recipe.target, score, validator.state.barred))
         if stopped == "converged" and not ((learnt or start) and facts.get("stable", True)):
             stopped = "stalled"
@@ -200,7 +253,7 @@ class Trainer:
             failure_rate=float(score.failed.mean()),
             validated=validated,
             steps=progress.steps,
-            evaluation_steps=validator.steps + overhead,
+            evaluation_steps=max(validator.steps + overhead, 0),
             seconds=self._seconds,
             history=self.history,
             method=self._recipe.method.name,
@@ -216,6 +269,7 @@ class Trainer:
             plan=self._plan.to_json(),
             requirements=found.rows(before if start else None),
             margins=found.shown_margins,
+            episodes_played=self._counted.played if self._counted else None,
         )
 
     def _save(self, folder: RunFolder) -> None:
@@ -223,6 +277,7 @@ class Trainer:
         overhead = self._progress.overhead_steps + self._rollouts.overhead_steps
         progress = dataclasses.replace(self._progress, seconds=self._seconds, overhead_steps=overhead)
         progress.episodes_begun = self._rollouts.task.episodes_begun
+        progress.played = self._counted.played if self._counted else 0
         header = self.record | {"progress": dataclasses.asdict(progress), "validation": validation}
         header["versions"] = versions() | self._first_versions  # A race loads JAX only when it needs it.
         history = np.frombuffer(json.dumps(self.history).encode(), np.uint8)
@@ -250,6 +305,12 @@ class Trainer:
         progress = self._progress = migration.known(Progress, header["progress"])
         if progress.steps > self._plan.budget:
             raise SteepestError(f"This run has already taken {progress.steps:,} steps; --steps is its total.")
+        if self._counted:
+            self._counted.played += progress.played
+            least = self._counted.played + self._plan.closing_episodes(self._recipe)[1]
+            if least > self._plan.episodes:
+                raise SteepestError(too_few(self._plan.episodes, least, progress.played))
+            self._keep_back(least - self._counted.played)
         self.history, saved = json.loads(arrays["history"].tobytes()), trees.branch(arrays, "schedule")
         is_exact = self._schedule.restore(
             saved if is_ours else migration.fitted(saved, self._schedule, self._inherited)

@@ -23,10 +23,11 @@ class Run:
         failure_rate: The share of those episodes that failed.
         validated: Its mean on the validation episodes, which selected it.
         steps: Simulator steps that influenced training; `evaluation_steps` counts all the others.
+        episodes_played: Under a cap, how many were counted against it.
         history: A row for each iteration.
         method: The method asked for. `chosen` is the one whose policy this is.
         description: What ran, in words: each method that took steps, with its policy.
-        stopped: Why it ended: "budget", "target", "converged", "stalled" or "interrupted".
+        stopped: Why it ended: "budget", "time", "target", "converged", "stalled" or "interrupted".
         target: The one that was asked for, if any.
         learnt: False if the policy turned out no better than the one that the run began with.
         path: The rollout path that ran.
@@ -60,6 +61,7 @@ class Run:
     plan: dict[str, Any]
     requirements: list[dict[str, Any]]
     margins: Margins | None
+    episodes_played: int | None = None
 
     def __repr__(self) -> str:
         return f"Run(score={self.score:.6g}, steps={self.steps}, method={self.chosen!r}, stopped={self.stopped!r})"
@@ -67,11 +69,16 @@ class Run:
     @property
     def interval(self) -> Interval:
         """The score, and the ends of its 95% interval."""
-        return mean_interval(self.returns)
+        return mean_interval(self._samples)
 
     @property
     def met(self) -> bool:
         return are_met(self.requirements)
+
+    @property
+    def _samples(self) -> Array:
+        """Only a task without randomness is scored on one episode, and a second would be the same."""
+        return self.returns.repeat(2 if len(self.returns) == 1 else 1)
 
     def summary(self) -> dict[str, Any]:
         """The result as JSON values."""
@@ -88,9 +95,10 @@ class Run:
         )
         return {
             **self.interval.columns("return"),
-            "return_std": float(self.returns.std(ddof=1)),
+            "return_std": float(self._samples.std(ddof=1)),
             "episodes": len(self.returns),
             **{name: getattr(self, name) for name in plain},
+            **({} if self.episodes_played is None else {"episodes_played": self.episodes_played}),
             "description": self.description,
             "policy": str(self.policy.actor),
             "out": self.out and str(self.out),

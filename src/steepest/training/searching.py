@@ -12,10 +12,11 @@ from steepest.core.batch import Episodes, Moments
 from steepest.core.trees import Array
 from steepest.estimators.score import recent_average
 from steepest.evaluation.endings import check_episodes
+from steepest.evaluation.findings import STABILITY
 from steepest.methods.registry import implementation
 from steepest.methods.search.base import Search
 from steepest.methods.search.noise import next_rounds
-from steepest.methods.search.settings import ARS, SearchMethod
+from steepest.methods.search.settings import ARS, SearchMethod, Surrogate
 from steepest.planning.start import Start
 from steepest.policy import normaliser
 from steepest.policy.actors.base import Weights
@@ -24,7 +25,12 @@ from steepest.training.driver import Candidate, Driver, EpisodeBudget, Report
 from steepest.training.examiner import Examiner
 
 _AVERAGED = 0.2
+_BLOCK = 6  # Points that share their scenarios, so that a model can tell what the scenarios add.
 _OUTCOMES = ("returns", "lengths", "failed", "cut", "final_rewards")
+
+
+def drive(settings: SearchMethod, start: Start, rollouts: Rollouts, seed: int) -> Driver:
+    return (SurrogateDriver if isinstance(settings, Surrogate) else SearchDriver)(settings, start, rollouts, seed)
 
 
 class SearchDriver(Driver):
@@ -172,6 +178,48 @@ class SearchDriver(Driver):
     def _weights(self, params: Array) -> Weights:
         weights = self._start.weights._replace(params=params.astype(self._start.weights.params.dtype))
         return normaliser.applied(np, weights, self._moments) if self._settings.normalise else weights
+
+
+class SurrogateDriver(SearchDriver):
+    """One point at a time. Its failures and each bound's excess come from the same episodes as its return."""
+
+    _search: Any
+
+    @property
+    def _examined(self) -> int:
+        return len(self._corners) * self._budget.longest
+
+    @property
+    def _corners(self) -> Array:
+        return self.examiner.specification.task.corner_scenarios if self.examiner else np.zeros(0, np.uint64)
+
+    def advance(self, remaining: int, progress: float) -> Report:
+        search, actor, rollouts, examiner = self._search, self._start.actor, self._rollouts, self._steering
+        search.is_exact = bool(self.examiner and self.examiner.specification.task.is_deterministic)
+        block, weights = 0 if search.is_exact else search.generation // _BLOCK, self._weights(search.ask()[0])
+        drawn = seeds.draw(seeds.generator(self._seed, seeds.Purpose.SEARCH, block, 1), self._scenarios)
+        scenarios, episodes, excess = np.append(drawn, self._corners), None, np.zeros(0)
+        limit = min(remaining // len(scenarios), rollouts.task.max_steps)
+        if examiner:
+            found = examiner.read(actor, weights, scenarios, limit=limit)
+            episodes, excess = found.episodes, found.excess.max(axis=0)[STABILITY:]
+            search.weights = np.where(np.arange(len(excess)) > len(examiner.specification.asked), 1e-3, 1.0)
+        episodes = episodes or rollouts.play(actor, weights, scenarios, seeds.Purpose.SEARCH, limit=limit)
+        self._budget.note(episodes)
+
+        def replay(chosen: Array) -> Episodes:
+            again = rollouts.play(actor, weights, scenarios[np.unique(chosen)], seeds.Purpose.SEARCH, record=True)
+            rollouts.overhead_steps += again.steps
+            return again
+
+        self._cleared = check_episodes(rollouts.task, episodes, replay, self._cleared)
+        failure = (episodes.failed * (2 - episodes.lengths / rollouts.task.max_steps)).mean()
+        returns = episodes.returns - self._survival_bonus(episodes) * episodes.lengths
+        search.report(block, failure, self._objective.value(returns[: len(drawn)]), excess)
+        return Report.of(episodes, float(episodes.returns.mean()))
+
+    def candidates(self) -> list[Candidate]:
+        return super().candidates()[:1]
 
 
 def _fitness(episodes: Episodes, survival_bonus: float) -> Array:

@@ -1,6 +1,8 @@
 """Choosing the policy to deliver, and confirming a target. Nothing here feeds back into training."""
 
 import dataclasses
+import math
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -76,6 +78,7 @@ class State:
     scores: int = 0  # Closing scores that fell short of a target which had seemed confirmed.
     barred: bool = False  # Whether failures or violations alone have kept a policy from being confirmed.
     excess: list[float] | None = None  # The champion's worst in each column of `Findings.excess`, once examined.
+    start: list[list[float]] | None = None  # Under a cap: the returns, lengths and failures of the first policy.
     observed: dict[str, list[float]] | None = None  # Where a Controller's observations lay in the closing score.
 
 
@@ -94,11 +97,24 @@ class Validator:
         self._rollouts, self._sizes, self._seed, self._target, self._every = rollouts, sizes, seed, target, every
         self._examiner = examiner if examiner and examiner.checks.validates else None
         self._is_strict = bool(self._examiner and self._examiner.checks.strict)
-        self.state, self._rank = State(), (examiner.specification.objective if examiner else Objective()).rank
+        self._scored = examiner.checks.closing if examiner else 0
+        self._objective = examiner.specification.objective if examiner else Objective()
+        self.state, self._rank = State(), self._objective.rank
         self._champion: Scored | None = None  # The best on the full set.
         self._challenger: Scored | None = None  # The best screened since the last full validation.
         self._score: Scored | None = None  # The closing score that upheld the target.
         self.faults: list[str] = []
+        self.deadline = math.inf  # By `time.perf_counter`.
+        self._pace, self._last_pace = 0.0, math.inf  # Seconds for an episode.
+
+    @property
+    def closing_seconds(self) -> float:
+        """For a last validation, and a round each of the score and of the comparison with the start."""
+        return self._pace * (self.state.size + 2 * self._score_size)
+
+    def has_time(self, episodes: int = 0) -> bool:
+        """For these, and for a round of the score."""
+        return time.perf_counter() + self._pace * (episodes + self._score_size) < self.deadline
 
     @property
     def steps(self) -> int:
@@ -159,7 +175,7 @@ class Validator:
             or self._every is not None
             or state.full_steps + cost <= share * (state.credit * self._sizes.discount)
         )
-        if self._challenger and affordable and not state.confirmed:
+        if self._challenger and affordable and not state.confirmed and self.has_time(state.size):
             self._promote(self._challenger)
             self._challenger = None
         return screened.mean
@@ -195,7 +211,8 @@ class Validator:
             count, (mean, low, _) = len(played.returns), mean_interval(played.returns)
             is_precise = mean - low <= _SCORE_PRECISION * abs(mean) and (is_confirmed or count >= _AMPLE_EPISODES)
             is_enough = count >= _SCORE_EPISODES or np.ptp(played.returns) == 0
-            if is_enough and played.steps >= (min(allowance, _AMPLE_STEPS) if is_precise else allowance):
+            is_done = is_enough and played.steps >= (min(allowance, _AMPLE_STEPS) if is_precise else allowance)
+            if is_done or self._is_hurried():
                 break
         if played.inputs and np.isfinite((seen := normaliser.pool(np, played.inputs)).variance).all():
             self.state.observed = {"mean": seen.mean.tolist(), "spread": np.sqrt(seen.variance).tolist()}
@@ -206,7 +223,8 @@ class Validator:
         rng, size, measure = self._score_generator(), self._score_size, candidate.actor.is_users
         rounds = (self._play(candidate, seeds.draw(rng, size), Purpose.SCORE, measure) for _ in score.returns[::size])
         yield (first := next(rounds))
-        yield join_episodes([first, *rounds])
+        if self.has_time(len(score.returns) - 2 * size):
+            yield join_episodes([first, *rounds])
 
     def snapshot(self, start: Any) -> tuple[dict[str, Any], dict[str, Array]]:
         """A candidate's actor is stored as its shape, or as None if it is that of the policy `start`."""
@@ -231,6 +249,10 @@ class Validator:
         if self.state.confirmed and self._champion and not self._score:  # Another release did not check this.
             self.state.confirmed = False
             self._upholds(*self._champion[:2])
+
+    def _is_hurried(self) -> bool:
+        """Whether a score must make do with the rounds that it has."""
+        return not self.has_time(self._score_size)
 
     def _score_generator(self) -> np.random.Generator:
         return seeds.generator(self._seed, Purpose.SCORE, *[self.state.scores][: self.state.scores])
@@ -360,7 +382,10 @@ class Validator:
         return True
 
     def _play(self, candidate: Candidate, episode_seeds: Array, purpose: Purpose, measure: bool = False) -> Episodes:
+        began = time.perf_counter()
         episodes = self._rollouts.play(candidate.actor, candidate.weights, episode_seeds, purpose, measure=measure)
+        pace, last = (time.perf_counter() - began) / len(episode_seeds), self._last_pace
+        self._pace, self._last_pace = min(pace, last), pace  # One of the two may have been compiling.
         self.state.steps += episodes.steps
         self.faults += episodes.faults
         return episodes

@@ -206,7 +206,8 @@ def _job(key: Key, terms: Terms, threads: int, folder: ComparisonFolder | None) 
 def _suits_gpu(wanted: Specification, entry: Entry, steps: int, label: str) -> bool:
     """Planning also refuses the user's mistakes, before any time is spent."""
     try:
-        recipe = Recipe(wanted.task, entry.method, interpret(entry.policy, wanted.task), steps, specification=wanted)
+        start = interpret(entry.policy, wanted.task, entry.method.name)
+        recipe = Recipe(wanted.task, entry.method, start, steps, specification=wanted)
         return plan(recipe, lambda: True).gpu is not None
     except SteepestError as error:
         raise SteepestError(f"{entry.label} on {label}: {error}") from error

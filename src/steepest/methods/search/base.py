@@ -61,18 +61,21 @@ class Search(abc.ABC, Generic[Settings]):
 
     def tell(self, values: Any) -> None:
         """NaN and infinite values count as worse than any other."""
-        if self._asked is None:
-            raise SteepestError("Call ask() before each tell().")
-        values = np.array(values, float)
-        if values.shape not in ((self.population,), (self.population, 1)):
-            raise SteepestError(f"tell() needs {self.population} values, one for each point, not shape {values.shape}.")
-        values, finite = values.ravel().clip(-_LARGEST, _LARGEST), np.isfinite(values.ravel())
+        finite = np.isfinite(values := self._checked(values))
         if finite.any() and not finite.all():
             worst = values[finite].min()
             values[~finite] = worst - (np.ptp(values[finite]) or abs(worst) or 1.0)
         if finite.any() and (len(values) == 1 or not is_flat(np, values)):
             self.state = self.learn(self._asked, values)
         self.generation, self._asked = self.generation + 1, None
+
+    def _checked(self, values: Any) -> Array:
+        if self._asked is None:
+            raise SteepestError("Call ask() before each tell().")
+        values = np.array(values, float)
+        if values.shape not in ((self.population,), (self.population, 1)):
+            raise SteepestError(f"tell() needs {self.population} values, one for each point, not shape {values.shape}.")
+        return np.where(np.isfinite(values), values.clip(-_LARGEST, _LARGEST), np.nan).ravel()
 
     def z_bounds(self) -> tuple[Array, Array]:
         sigma = np.where(self.sigma > 0, self.sigma, 1.0)

@@ -12,6 +12,7 @@ from steepest.tasks.base import Task
 
 MAX_POPULATION = 1_000_000
 MAX_GENERATION_NUMBERS = 500_000_000
+MAX_MODELLED = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,3 +128,22 @@ class Uniform(SearchMethod):
     name = "uniform"
     population: int = count(None, "candidates in a generation, the best so far among them", low=2, high=MAX_POPULATION)
     radius: float = positive(8.0, "half the box's width, in units of sigma, where there are no bounds")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Surrogate(SearchMethod):
+    """Fits a Gaussian process to all results so far, and tries its best guess. For few parameters and episodes."""
+
+    name = "surrogate"
+    optimism: float = number(1.0, "standard deviations of the model that are added to a guess")
+    normalise: bool = switch(False, "must stay off: the model needs each point to keep its meaning")
+
+    def candidates(self, size: int) -> int:
+        return 1
+
+    def check(self, task: Task, actor: Actor) -> None:
+        if self.normalise or actor.size > MAX_MODELLED:
+            raise SteepestError(
+                f"surrogate models up to {MAX_MODELLED} parameters, without a normaliser; this policy has "
+                f"{actor.size:,}. Use a smaller policy, or cma."
+            )

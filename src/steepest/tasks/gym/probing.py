@@ -24,12 +24,22 @@ _ROUNDING, _DRIFT = 1e-6, 0.1  # Of how much each number varies.
 _SLOT = np.zeros(1, int)
 
 
+def random_moves(actions: Actions, trial: int) -> Array:
+    """Random actions, within half of each bound."""
+    rng = np.random.default_rng(trial)
+    offset, scale = actions.units()
+    boxes = (offset + scale * rng.uniform(-0.5, 0.5, (251, len(scale)))).clip(actions.low, actions.high)
+    choices = [rng.integers(each.stop - each.start, size=251) for each in actions.logits]
+    return np.column_stack([boxes, *choices]).astype(actions.dtype)[:, None]
+
+
 class Probe:
     """Works on one copy of an environment, or two. An error only ends a trial: the real policy may never meet it."""
 
     def __init__(self, envs: list[Any], observations: Observations, actions: Actions, routed: bool) -> None:
         self._envs, self._observations, self._actions = envs, observations, actions
         self.steps, self.seconds_per_step, self.has_raised, self.is_endless = 0, math.inf, False, False
+        self.episodes = 0
         self.space = observations.space  # With the precision that observations really come in.
         self.handling = Handling(uses_random=False, routed=routed)
         uses_random = self._draws_from_random() or any(global_random.may_use_random(type(x)) for x in layers(envs[0]))
@@ -109,21 +119,14 @@ class Probe:
         lasting = {path: found for path, found in contents.generators(env).items() if found is before.get(path)}
         return tuple(path for path, found in lasting.items() if id(found) not in shared)
 
-    def _moves(self, trial: int) -> Array:
-        """Random actions, within half of each bound."""
-        rng, actions = np.random.default_rng(trial), self._actions
-        offset, scale = actions.units()
-        boxes = (offset + scale * rng.uniform(-0.5, 0.5, (251, len(scale)))).clip(actions.low, actions.high)
-        choices = [rng.integers(each.stop - each.start, size=251) for each in actions.logits]
-        return np.column_stack([boxes, *choices]).astype(actions.dtype)[:, None]
-
     def _episode(self, env: Any, trial: int, steps: int) -> Iterator[Array]:
         """Rows of (observation..., reward, terminated, truncated), from the reset on."""
         simulations = Environments([env], self._observations, self._actions, False, self.handling)
+        self.episodes += 1
         try:
             yield np.append(simulations.reset(_SLOT, np.array([_FIRST_SEED + trial])), [0, 0, 0])
             self.space = self.space.as_precise_as(simulations.sight)
-            for action in itertools.islice(itertools.cycle(self._moves(trial)), steps):
+            for action in itertools.islice(itertools.cycle(random_moves(self._actions, trial)), steps):
                 self.steps, began = self.steps + 1, time.perf_counter()
                 observation, *outcome, _ = simulations.step(action, None)
                 self.seconds_per_step = min(self.seconds_per_step, time.perf_counter() - began)

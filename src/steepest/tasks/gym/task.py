@@ -179,7 +179,7 @@ class EnvironmentTask(Task):
                 copy.close()
             else:  # It could take with it a simulator that `env` is about to use.
                 weakref.finalize(self, copy.close)
-        self.overhead_steps += probe.steps
+        self.overhead_steps, self.trials = self.overhead_steps + probe.steps, self.trials + probe.episodes
         generators = probe.handling.generators if repeatable else ()
         handling = probe.handling._replace(generators=generators, replays=repeatable, is_alone=not copyable)
         return Findings(probe.space, traits, handling, own_limit, probe.seconds_per_step), probe.has_raised

@@ -1,0 +1,159 @@
+"""A run within a cap on its episodes: rollouts that count them, and validation that needs very few."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from steepest.core import seeds
+from steepest.core.batch import Batch, Episodes
+from steepest.core.seeds import Purpose
+from steepest.core.trees import Array
+from steepest.evaluation.findings import SLACK
+from steepest.policy.actors.base import Actor, Weights
+from steepest.rollouts import Rollouts
+from steepest.rollouts.pieces import join_episodes, select
+from steepest.tasks.facts import digest
+from steepest.training.conclusion import is_better
+from steepest.training.driver import Candidate, Report
+from steepest.training.examiner import steps_of
+from steepest.training.validation import Scored, Validator
+
+_KEPT = 1000  # Episodes that can be asked for again at no cost.
+_FEW = 16  # With a smaller validation set, a run cannot spare the episodes to validate on the way.
+
+
+class Spent(Exception):
+    """The episodes that were asked for would pass the limit, and were not begun."""
+
+
+class CountedRollouts(Rollouts):
+    """An episode that is asked for twice is played once. Without randomness, so is a policy."""
+
+    is_counted = True
+
+    def __init__(self, rollouts: Rollouts, limit: int, is_deterministic: bool, records: bool) -> None:
+        self._inner, self.limit, self.is_deterministic, self._records = rollouts, limit, is_deterministic, records
+        self.task, self.path, self.large = rollouts.task, rollouts.path, rollouts.large
+        self.played, self.overhead_steps, self._is_disturbed = 0, rollouts.overhead_steps, False
+        self._kept: dict[Hashable, Episodes] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def charge(self, episodes: int) -> None:
+        if self.played + episodes > self.limit:
+            raise Spent
+        self.played += episodes
+
+    def start(self, actor: Actor, seeds: Array, ages: Array) -> None:
+        self.charge(len(seeds))
+        self._inner.start(actor, seeds, ages)
+        self._is_disturbed = False
+
+    def collect(self, actor: Actor, weights: Weights, noise: Array, seeds: Array) -> tuple[Batch, list[str]]:
+        """In pieces so short that every step could begin an episode."""
+        self.charge(2 * self._is_disturbed)  # One environment replays its open episode or, failing that, starts anew.
+        self._is_disturbed, done = False, 0
+        pieces: list[Batch] = []
+        faults: list[str] = []
+        while done < len(seeds):
+            if (room := (self.limit - self.played) // seeds.shape[1]) < 1:
+                self.overhead_steps += done * seeds.shape[1]
+                raise Spent
+            steps = slice(done, done + (1 << room.bit_length() - 1))  # Few shapes, since each may be compiled.
+            batch, found = self._inner.collect(actor, weights, noise[steps], seeds[steps])
+            self.played += int((batch.terminated | batch.truncated).sum())
+            pieces, faults, done = [*pieces, batch], faults + found, steps.stop
+        return Batch._make(map(np.concatenate, zip(*pieces, strict=True))), faults
+
+    def play(self, actor: Actor, weights: Weights, seeds: Array, purpose: Hashable, **options: Any) -> Episodes:
+        self._is_disturbed = not self.task.copyable
+        is_new = purpose == Purpose.SEARCH and len(seeds) > 1 and not self.is_deterministic
+        if is_new or options.get("noise") is not None:
+            self.charge(len(seeds))
+            return self._inner.play(actor, weights, seeds, purpose, **options)
+        record, limit = self._records or options.get("record", False), options.get("limit") or self.task.max_steps
+        rows = [select(weights, None, index)[0] for index in np.arange(len(seeds))]
+        keys = [
+            (actor, digest(b"".join(map(np.ndarray.tobytes, row))), self.is_deterministic or str(seed), record)
+            for row, seed in zip(rows, seeds, strict=True)
+        ]
+        known = {key: self._kept[key] for key in keys if key in self._kept and self._kept[key].steps <= limit}
+        self.charge(len({*keys} - known.keys()))
+        for key, row, seed in zip(keys, rows, seeds[:, None], strict=True):
+            if key in known:
+                self.overhead_steps -= known[key].steps  # Whoever asked counts them again.
+                continue
+            known[key] = self._inner.play(
+                actor, row, seed, purpose, limit=limit, record=record, measure=True, info=record
+            )
+            if not known[key].cut.any():
+                self._kept[key] = known[key]._replace(faults=())
+            if len(self._kept) > _KEPT:
+                del self._kept[next(iter(self._kept))]
+        played = join_episodes([known[key] for key in keys])
+        return played if options.get("measure") else played._replace(inputs=None)
+
+    def snapshot(self) -> list[Mapping[str, Array]]:
+        return self._inner.snapshot()
+
+    def restore(self, actor: Actor, slots: list[Mapping[str, Array]]) -> bool:
+        if self.played + len(slots) > self.limit:
+            return False
+        self.played += len(slots)
+        return self._inner.restore(actor, slots)
+
+
+class CappedValidator(Validator):
+    """One small set of scenarios screens, selects, shows violations and compares with the start; another scores."""
+
+    _rollouts: CountedRollouts
+
+    def is_due(self, steps: int, report: Report | None = None) -> bool:
+        is_wanted = self._target is not None or self._every is not None or self._rollouts.is_deterministic
+        return (is_wanted or self._sizes.episodes >= _FEW) and super().is_due(steps, report)
+
+    def check(self, candidate: Candidate, steps: int, thorough: bool = False) -> float:
+        mean = super().check(candidate, steps, thorough=True)
+        if self._champion and not self.state.start:
+            self.state.start = [each.tolist() for each in self._champion[2:]]
+        return mean
+
+    def has_learnt(self) -> bool:
+        """Whether the best policy is clearly better than the first that was checked."""
+        best = self._champion
+        assert best is not None and self.state.start
+        if not best.steps or self._rollouts.is_deterministic or self._is_steered:
+            return best.steps > 0
+        return is_better(best, Scored(*best[:2], *map(np.array, self.state.start)), self._objective)
+
+    @property
+    def score_scenarios(self) -> Array:
+        return seeds.draw(self._score_generator(), self._score_size)
+
+    @property
+    def _score_size(self) -> int:
+        return self._scored
+
+    @property
+    def _screen_size(self) -> int:
+        return self._sizes.episodes
+
+    def _size(self, candidate: Candidate) -> int:
+        return self._sizes.episodes
+
+    def _is_hurried(self) -> bool:
+        return True
+
+    def _examine(self, scored: Scored, whole: bool = True) -> Array:
+        assert self._examiner is not None
+        scenarios = np.append(self._common, self._examiner.specification.task.corner_scenarios)
+        found = self._examiner.read(*scored.candidate[1:], scenarios)
+        self.state.steps += steps_of(found)
+        return found.excess.max(axis=0, initial=SLACK)
+
+    def _confirm(self, candidate: Candidate) -> bool:
+        rollouts = self._rollouts
+        most = self._sizes.rounds * self._screen_size + self._scored
+        return rollouts.is_deterministic or (rollouts.played + most <= rollouts.limit and super()._confirm(candidate))
