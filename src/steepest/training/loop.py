@@ -111,10 +111,8 @@ class Trainer:
                 self._save(folder)  # Before the closing validation, which an unbroken run would not make.
             if stopped != "target" and progress.closed_at != progress.steps:
                 self._keep_back(score)
-                for candidate in self._schedule.candidates():
-                    if not (
-                        validator.state.confirmed or (validator.best and not validator.has_time(validator.state.size))
-                    ):
+                for place, candidate in enumerate(self._schedule.candidates()):
+                    if not validator.state.confirmed and (place == 0 or validator.has_time(validator.state.size)):
                         with contextlib.suppress(Spent):
                             validator.check(candidate, progress.steps, thorough=True)
                 progress.closed_at = progress.steps

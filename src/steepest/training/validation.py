@@ -31,6 +31,7 @@ _SCREEN_SHARE_NEAR_TARGET = 0.4
 _FULL_SHARE = 0.1
 _FULL_SHARE_WITH_TARGET = 0.03
 _SCREEN_SPACING = 0.05  # Of the steps so far: late in a run, a policy changes slowly.
+_TIME_SHARE = 0.05
 _NEAR = 0.1
 _CLOSE = 0.1  # Of the return or the progress: the most that a network gives up for stability.
 _MOST_ROUNDS_FOR_TRIES = 8
@@ -143,7 +144,7 @@ class Validator:
     def check(self, candidate: Candidate, steps: int, thorough: bool = False) -> float:
         """Screen a candidate, and return its mean. With `thorough`, nothing is left half validated."""
         state, before = self.state, self.state.steps
-        state.size = state.size or self._size(candidate)
+        state.size = state.size or self._in_time(self._size(candidate), candidate)
         episodes = self._play(candidate, self._common[: self._screen_size], Purpose.VALIDATE)
         screened = Scored(candidate, steps, *episodes[:3])
         state.first = screened.mean if state.first is None else state.first
@@ -274,6 +275,19 @@ class Validator:
             return self._sizes.episodes
         length = 4 * int(self._play(candidate, np.arange(2, dtype=np.uint64), Purpose.VALIDATE).lengths.max())
         return int(np.clip(self._sizes.steps // length, self._sizes.episodes, 256))
+
+    def _in_time(self, size: int, candidate: Candidate) -> int:
+        """Under a deadline, a full set of whole episodes of a dear simulator takes a small part of the time."""
+        task = self._rollouts.task
+        if self.deadline == math.inf or task.cheap or self._rollouts.is_counted:
+            return size
+        for _ in range(2):  # The first may start workers.
+            length = self._play(candidate, np.arange(2, dtype=np.uint64), Purpose.VALIDATE).lengths.mean()
+            each = self._pace * (task.horizon / length if task.time_limited else 4)
+            room = _TIME_SHARE * (self.deadline - time.perf_counter()) / max(each, 1e-9)
+            if room >= size or self._pace > 1:
+                break
+        return int(np.clip(room, 4, size))
 
     def _promote(self, scored: Scored, is_last: bool = False) -> bool:
         """Play the rest of the full set. Returns whether the candidate is now the champion."""
