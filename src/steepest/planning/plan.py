@@ -12,6 +12,7 @@ from steepest.core.errors import SteepestError, finite_number, whole_number
 from steepest.evaluation.margins import obstacle
 from steepest.evaluation.requirements import Specification
 from steepest.methods.declare import PYTHON_OBJECT, Method
+from steepest.methods.on_policy.settings import OnPolicyMethod
 from steepest.methods.registry import Auto, settings_for
 from steepest.methods.search.settings import ARS, CMA, SearchMethod, Surrogate
 from steepest.planning import auto
@@ -145,6 +146,10 @@ def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
             raise SteepestError("This Controller has no parameters to tune.")
         settings = _rationed(stage.method, recipe) if cap else _with_scenarios(stage.method, specification, task)
         settings = filled(settings, task, start, steps)
+        if cap and isinstance(settings, OnPolicyMethod):  # A young policy's episodes may be a tenth as long.
+            most = {"batch": max(cap * min(task.horizon, 1000) // 100, 256), "slots": max(cap // 50, 1)}
+            left_open = (name for name in most if getattr(stage.method, name) is None)
+            settings = settings.replace({name: min(getattr(settings, name), most[name]) for name in left_open})
         is_plain = compiles and not (cap or specification.needs_search or specification.requirements)
         if is_plain and (sizes := gpu_sizes(task, method, settings, start.actor, recipe.steps)) is not None:
             sizes = sizes if has_gpu() else None

@@ -22,7 +22,7 @@ from steepest.tasks.plant.task import Plant
 
 TRIALS = 2
 _AMPLE = 2000  # Episodes that can spare the forty or so which show that copies may run side by side.
-_PLANT_RESETS = 8  # At most, while finding that a plant cannot be compiled.
+_PLANT_RESETS = 10  # At most, while finding that a plant cannot be compiled.
 _SEEDS = (2**31 - 1000, 2**31 - 997)
 _RANDOM = re.compile("seed|rand|rng|sample", re.IGNORECASE)
 

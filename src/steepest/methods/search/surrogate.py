@@ -16,7 +16,9 @@ from steepest.methods.search.settings import Surrogate
 
 _REMEMBERED = 150  # The nearest points, since a fit costs their number cubed.
 _LEAST_RADIUS, _GROWTH, _DECAY = 0.5, 1.4, 0.93
-_WARINESS = 0.5
+_NOISY_RADIUS = 2.5  # Points that lie close together differ by noise alone.
+_CLEAR = 1e-3  # Of the values' variance: less noise than this is none.
+_WARINESS = 0.3  # Standard deviations of the model that count against a recommendation.
 _CAUTION = 2.0  # Standard deviations over scenarios by which a bound must hold.
 
 
@@ -29,7 +31,7 @@ class State(NamedTuple):
 
 
 class Process:
-    """With a Matérn 5/2 kernel. The variances are of f, of a scenario's offset, of the rest of g_s, and of noise."""
+    """f is a bowl plus a Matérn 5/2 process. The variances: of that, a scenario's offset, the rest of g_s, noise."""
 
     def __init__(self, points: Array, scenarios: Array, values: Array, logs: Array, steps: int) -> None:
         from scipy import linalg, optimize
@@ -38,13 +40,16 @@ class Process:
         y, size = (values - self._level) / self._unit, points.shape[1]
         squares, same = (points[:, None] - points) ** 2, scenarios[:, None] == scenarios
         usual = np.append(np.full(size, math.log(2 * points.std(axis=0).mean() * math.sqrt(size))), [0, -3, -4, -6])
-        weight = np.append(np.full(size, 1.0), [0.2, 0.05, 0.05, 0.05])  # Of a normal prior about `usual`.
+        weight = np.append(np.full(size, 4.0), [0.2, 0.05, 0.05, 0.05])  # Of a normal prior about `usual`.
+        self._middle, self._reach = points.mean(axis=0), np.linalg.norm(points.std(axis=0))
+        self._terms = self._bowl(points)
+        trend = self._terms @ self._terms.T
 
         def surprise(logs: Array) -> tuple[float, Array]:
             inverse_squares, (own, offset, varied, noise) = np.exp(-2 * logs[:size]), np.exp(logs[size:])
             near, slope = _matern(squares @ inverse_squares)
             parts = own * near, offset * same, varied * same * near, noise * np.eye(len(y))
-            root = np.linalg.cholesky(sum(parts))
+            root = np.linalg.cholesky(sum(parts) + trend)
             self._whiten = linalg.solve_triangular(root, np.eye(len(y)), lower=True, check_finite=False)
             inverse = self._whiten.T @ self._whiten
             self._alpha = inverse @ y
@@ -65,10 +70,16 @@ class Process:
         """The mean and the standard deviation of f."""
         from scipy.spatial.distance import cdist
 
-        own = math.exp(self.logs[-4])
+        own = np.exp(self.logs[-4])
         near = own * _matern(cdist(z / self.lengths, self._points / self.lengths, "sqeuclidean"))[0]
+        terms = self._bowl(z)
+        near, own = near + terms @ self._terms.T, own + (terms**2).sum(axis=1)
         variance = np.maximum(own - ((near @ self._whiten.T) ** 2).sum(axis=1), 0)
         return self._level + self._unit * (near @ self._alpha), self._unit * np.sqrt(variance)
+
+    def _bowl(self, z: Array) -> Array:
+        u = (z - self._middle) / self._reach
+        return np.column_stack([np.ones(len(z)), u, (u * u).sum(axis=1)])
 
 
 class SurrogateSearch(Search[Surrogate]):
@@ -88,13 +99,27 @@ class SurrogateSearch(Search[Surrogate]):
             reach = state.radius * max(len(state.points) / (2 * self.size + 2), 1)
             z = self._place(state.mean + reach * free * rng.standard_normal((1, self.size)) / self.size**0.25)
             return (z - self.x0) / np.where(free, self.sigma, 1.0)
-        return self._best(self._processes(), self.settings.optimism, rng)[None]
+        processes = self._processes()
+        if self._is_clear(processes):
+            return self._best(processes, self.settings.optimism, rng)[None]
+        # Under noise, mirrored pairs on the region's edge show a slope and a curvature best.
+        pair = seeds.generator(self._seed, seeds.Purpose.SEARCH, self.generation // 2, 3)
+        step = free * pair.standard_normal(self.size) * (-1) ** self.generation
+        step *= self._width(processes) * self.size**0.25 / np.linalg.norm(step)
+        return (state.mean + step).clip(low, high)[None]
+
+    def _is_clear(self, processes: list[Process]) -> bool:
+        return self.is_exact or bool(np.exp(processes[0].logs[-2:]).sum() < _CLEAR)
+
+    def _width(self, processes: list[Process]) -> Array:
+        lengths = processes[0].lengths
+        return self.state.radius * lengths / np.exp(np.log(lengths).mean())
 
     def _best(self, processes: list[Process], optimism: float, rng: np.random.Generator) -> Array:
         """Within the trust region: the least violation, and then the highest value."""
         (value, *bounds), state, (low, high) = processes, self.state, self.z_bounds()
         free = (self.sigma > 0) & (low < high)
-        width = state.radius * free * value.lengths / np.exp(np.log(value.lengths).mean())
+        width = free * self._width(processes)
         best, count = state.mean, 100 + 20 * self.size
         for reach in (1.0, 0.5, 0.2, 0.05):  # Each round samples about the best of the last.
             steps = rng.standard_normal((count, self.size)) * reach * 10 ** rng.uniform(-1, 0, (count, 1))
@@ -135,7 +160,8 @@ class SurrogateSearch(Search[Surrogate]):
         best = np.lexsort((*keys, new.rows[:, 1]))[0]
         is_far = np.linalg.norm(z - old.mean) > 0.5 * old.radius
         change = _DECAY if best < len(kept) - 1 else _GROWTH if is_far else 1.0
-        radius = np.clip(old.radius * change, _LEAST_RADIUS, 1e6) if len(kept) > self.size + 2 else old.radius
+        least = _LEAST_RADIUS if self._is_clear(processes) else min(_NOISY_RADIUS, old.radius * _GROWTH)
+        radius = np.clip(old.radius * change, least, 1e6) if len(kept) > self.size + 2 else old.radius
         new = new._replace(mean=new.points[best], radius=radius, logs=np.array([each.logs for each in processes]))
         if not self.is_exact and len(kept) > 2 * self.size + 2:  # The best point tried is partly a lucky one.
             self.state = new
