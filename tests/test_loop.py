@@ -13,6 +13,7 @@ from scipy import signal
 
 import steepest
 from steepest import SteepestError
+from steepest.tasks.identity import start_identity
 
 S = control.tf("s")
 LAG = 2 / ((10 * S + 1) * (3 * S + 1))
@@ -51,8 +52,9 @@ def test_the_pid_is_the_law_that_its_gains_print_and_its_margins_are_python_cont
 
 @pytest.mark.parametrize("kind", ["pi", "pid", "lqg"])
 def test_a_ready_law_starts_without_a_bump_does_not_wind_up_and_loads_by_itself(kind, tmp_path):
-    steepest.Loop(LAG, (0, 10), dt=1, delay=2).design(kind).save(tmp_path / "law")
+    (designed := steepest.Loop(LAG, (0, 10), dt=1, delay=2).design(kind)).save(tmp_path / "law")
     policy = steepest.load(tmp_path / "law")
+    assert start_identity(policy) == start_identity(designed)  # Or a run from it could not be resumed.
     assert policy(np.array([14.0, 14.0])) == pytest.approx(7, rel=0.01)
     plant = control.ss(control.c2d(LAG, 1) * control.tf(1, [1, 0, 0], 1))
     x, outputs = np.zeros(4), []
@@ -81,9 +83,7 @@ def test_the_first_pid_is_stable_on_awkward_plants(plant):
 
 def test_nominal_is_lqg_with_integral_action_within_the_default_margin(tmp_path):
     task = steepest.Loop(LAG, (-5, 5), dt=1, delay=3)
-    run = steepest.train(
-        task, "nominal", "lqg", require=["overshoot <= 0.05", "steady_error <= 0.01"], out=tmp_path / "r"
-    )
+    run = steepest.train(task, "nominal", require=["overshoot <= 0.05", "steady_error <= 0.01"], out=tmp_path / "r")
     assert run.met and all(row["met"] for row in run.requirements)
     assert steepest.resume(tmp_path / "r", task).score == run.score
 

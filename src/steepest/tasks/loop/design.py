@@ -77,7 +77,7 @@ def pid(loop: Any, derivative: bool) -> tuple[PID, dict[str, Array]]:
     params = {"kp": kp, "ki": ki / loop.dt} | ({"kd": kd * loop.dt, "tf": tf * loop.dt} if derivative else {})
     params["b"] = np.full(len(pairs), 0.7)
     rest = np.linalg.pinv(responses[0, 0].real[np.ix_(outputs, inputs)])
-    ready = PID(np.array(loop.dt), loop.u0, loop.y0, loop.limits[0], loop.limits[1], rest, pairs)
+    ready = PID(np.array(loop.dt), loop.u0, loop.y0, loop.limits[0], loop.limits[1], rest, pairs.astype(float))
     return ready, {name: np.squeeze(value) for name, value in params.items()}
 
 
