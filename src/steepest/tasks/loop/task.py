@@ -121,7 +121,7 @@ class Loop(Plant):
         xp = state["x"].__array_namespace__()
         pushed = u - self.u0 + state["load"] * (state["time"] >= self.phase)
         window = xp.concatenate([pushed, state["window"][: -len(u)]])
-        both = (xp.asarray(self._steps)[state["plant"]] * xp.concatenate([state["x"], window])).sum(axis=1)
+        both = (xp.asarray(self._steps)[state["plant"]] * xp.concatenate([state["x"], window])[None]).sum(axis=1)
         x, y = xp.split(xp.clip(both, -1e60, 1e60), [len(state["x"])])  # An unstable loop keeps a finite return.
         y = self.y0 + y
         moves = ((u - state["last"]) / self.load) ** 2 * xp.where(state["time"] >= 2 * self.phase, 8, 1)
