@@ -196,6 +196,7 @@ def _recipe(
 def _specified(task: Task, episodes: Any, played: int, *asked: Any, **named: Any) -> Specification:
     """A cap must reach the task before anything examines it."""
     if episodes is None:
+        task.is_rationed = False
         return specify(task, *asked, **named)
     ration(task, episodes, played)
     begun, specification = task.episodes_begun, specify(task, *asked, **named)

@@ -17,6 +17,7 @@ from steepest.methods.search.settings import Surrogate
 _REMEMBERED = 150  # The nearest points, since a fit costs their number cubed.
 _LEAST_RADIUS, _GROWTH, _DECAY = 0.5, 1.4, 0.93
 _NOISY_RADIUS = 2.5  # Points that lie close together differ by noise alone.
+_MIRRORED = 6  # With more parameters, new directions are worth more than mirrored ones.
 _CLEAR = 1e-3  # Of the values' variance: less noise than this is none.
 _WARINESS = 0.3  # Standard deviations of the model that count against a recommendation.
 _CAUTION = 2.0  # Standard deviations over scenarios by which a bound must hold.
@@ -102,8 +103,8 @@ class SurrogateSearch(Search[Surrogate]):
         processes = self._processes()
         if self._is_clear(processes):
             return self._best(processes, self.settings.optimism, rng)[None]
-        # Under noise, mirrored pairs on the region's edge show a slope and a curvature best.
-        pair = seeds.generator(self._seed, seeds.Purpose.SEARCH, self.generation // 2, 3)
+        # Under noise, points on the region's edge show a slope and a curvature best.
+        pair = seeds.generator(self._seed, seeds.Purpose.SEARCH, self.generation // (1 + (self.size <= _MIRRORED)), 3)
         step = free * pair.standard_normal(self.size) * (-1) ** self.generation
         step *= self._width(processes) * self.size**0.25 / np.linalg.norm(step)
         return (state.mean + step).clip(low, high)[None]
