@@ -216,6 +216,8 @@ def test_any_edit_of_the_recipe_gets_a_message(folder, value):
         part = record = json.loads(whole)
         for parent in parents:
             part = part[parent]
+        if value is KeyError and key in ("require", "objective", "corners", "measures", "episodes", "seconds"):
+            continue  # Earlier releases did not write these.
         part.pop(key) if value is KeyError else part.update({key: value})
         (folder / "run.json").write_text(json.dumps(record))
         with pytest.raises(SteepestError):

@@ -40,7 +40,7 @@ class Examiner:
             recipe.seed,
         )
         probe = recipe.policy.weights if isinstance(recipe.policy, Policy) else None
-        self._loops = functools.cache(lambda actor: Loops(self.specification, actor, probe))
+        self._loops = functools.cache(functools.partial(Loops, self.specification, probe=probe))
         self._measures = {name: self.specification.measures[name] for name in self.specification.names("measure")}
         sources = [each.source for each in self.specification.requirements]
         self._is_margin = np.array([False, True, *(source == "margin" for source in sources)])
