@@ -38,7 +38,7 @@ def test_a_populations_returns_agree_with_the_cpus(name):
     actor, weights = start.fresh(MLP(), task, 0)[:2]
     members = weights.params + 0.1 * np.random.default_rng(0).standard_normal((16, actor.size), np.float32)
     gpu, cpu = (
-        open_rollouts(task, actor, 1, 1, large=large).play(
+        open_rollouts(task, actor, 1, 1, on_gpu=large).play(
             actor, weights._replace(params=params), np.arange(1024, dtype=np.uint64), 0, limit=20, record=True
         )
         for large, params in ((True, members), (False, members.repeat(64, axis=0)))

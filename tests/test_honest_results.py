@@ -104,6 +104,11 @@ def test_an_ending_that_pays_is_asked_about(step_pay, prize, method):
         steepest.train(corridor(step_pay, prize), method, "linear", 20_000)
 
 
+def test_an_ending_that_only_saves_time_is_asked_about_when_nothing_is_learnt():
+    run = steepest.train(corridor(lambda x: -1.0, -1.0), "cma", steps=4000)
+    assert 'termination="goal"' in run.notes[-1]
+
+
 def test_the_answer_is_followed_and_evaluate_asks_too():
     assert steepest.train(corridor(lambda x: -1.0, 100.0, termination="goal"), "cma", steps=5000).score >= 98
     with pytest.raises(SteepestError, match='termination="goal"'):

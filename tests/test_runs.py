@@ -145,7 +145,7 @@ def test_a_folder_has_one_user_at_a_time(folder):
         steepest.resume(folder)
 
 
-@pytest.mark.parametrize("failing_write", range(6))
+@pytest.mark.parametrize("failing_write", range(5))
 def test_a_full_disk_is_named_and_leaves_whole_files(folder, original, failing_write, monkeypatch, tmp_path):
     writes = iter(range(100))
 

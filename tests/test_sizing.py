@@ -90,7 +90,7 @@ def test_with_a_simulator_on_the_host_only_large_updates_move_and_nothing_is_res
 def test_a_row_of_parameters_for_each_group_plays_as_a_row_for_each_episode():
     actor, weights = start.fresh(MLP((5,)), PENDULUM, 0)[:2]
     members = np.random.default_rng(0).normal(size=(3, actor.size)).astype(np.float32)
-    with open_rollouts(PENDULUM, actor, 1, 1, large=True) as rollouts:
+    with open_rollouts(PENDULUM, actor, 1, 1, on_gpu=True) as rollouts:
         grouped, each = (
             rollouts.play(actor, weights._replace(params=p), np.arange(12, dtype=np.uint64), 0, limit=10, measure=True)
             for p in (members, members.repeat(4, axis=0))
@@ -137,7 +137,7 @@ def test_the_hosts_choices_of_device_and_precision_stand():
     device = jax.devices()[0]
     with jax.default_device(device), jax.default_matmul_precision("bfloat16"), jax_scope():
         assert (jax.config.jax_default_device, jax.config.jax_default_matmul_precision) == (device, "bfloat16")
-    with jax.default_device(device), jax_scope(large=True):
+    with jax.default_device(device), jax_scope(on_gpu=True):
         assert (jax.config.jax_default_device, jax.config.jax_default_matmul_precision) == (device, "highest")
 
 

@@ -83,10 +83,10 @@ def has_gpu() -> bool:
 
 
 @contextlib.contextmanager
-def jax_scope(large: bool = False) -> Iterator[None]:
+def jax_scope(on_gpu: bool = False) -> Iterator[None]:
     """Settings for this thread only. Plant states and statistics may be float64; networks stay float32.
 
-    A `large` job runs on JAX's default device and any other on the CPU, unless the host has chosen a device.
+    A job runs on JAX's default device with `on_gpu`, and otherwise on the CPU, unless the host has chosen a device.
     """
     jax = _jax()
     config = jax.config
@@ -95,7 +95,7 @@ def jax_scope(large: bool = False) -> Iterator[None]:
         settings.enter_context(jax.enable_x64(True))
         if config.jax_persistent_cache_min_compile_time_secs == 1.0:  # JAX's default would store none of ours.
             settings.enter_context(jax._src.config.persistent_cache_min_compile_time_secs(0.0))
-        on_cpu = not large or jax.default_backend() == "cpu"
+        on_cpu = not on_gpu or jax.default_backend() == "cpu"
         if on_cpu and config.jax_default_device is None and "cpu" in (config.jax_platforms or "cpu"):
             settings.enter_context(jax.default_device(_own_cpu()))
         elif config.jax_default_matmul_precision is None:

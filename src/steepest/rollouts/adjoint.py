@@ -29,7 +29,7 @@ def differentiate(
     rollouts: compiled.CompiledRollouts, actor: Actor, weights: Weights, seeds: Array, limit: int, leak: float = 0.0
 ) -> Differentiated:
     """With `leak`, that share of a saturated action's derivative passes if it points back within the bounds."""
-    with jax_scope(rollouts.large):
+    with jax_scope(rollouts.on_gpu):
         found, faults = jax.device_get(_differentiate(rollouts.task, actor, leak, weights, seeds, limit))
     episodes = found.episodes._replace(faults=tuple(rollouts.describe(faults, found.episodes.failed)))
     return Differentiated(episodes, found.gradients.astype(float), *found[2:])

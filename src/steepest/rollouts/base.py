@@ -20,7 +20,7 @@ class Rollouts(abc.ABC):
     task: Task
     overhead_steps = 0  # Spent on neither training nor scoring: examining the task, replaying episodes.
     is_counted = False  # Whether episodes count against a cap, so that none may be played to fill a shape.
-    large = False  # Whether this job's programs belong on a GPU, where there is one.
+    on_gpu = False  # Whether this job's programs belong on a GPU, where there is one.
     groups_episodes = False  # Whether, for a network, `play` takes a row of parameters for each group of episodes.
 
     @abc.abstractmethod

@@ -15,19 +15,19 @@ _WORTH_WORKERS_SECONDS = 1.5  # Workers take about a third of this to start.
 
 
 def open_rollouts(
-    task: Task, actor: Actor, workers: int | None, steps: int, allow_jax: bool = True, large: bool = False
+    task: Task, actor: Actor, workers: int | None, steps: int, allow_jax: bool = True, on_gpu: bool = False
 ) -> Rollouts:
     """The fastest path for about `steps` steps. Without `allow_jax`, only a Plant is compiled."""
     cores = cores_for(workers)
-    if not large:
+    if not on_gpu:
         forgo_gpu(runs_users_jax=isinstance(task, Plant))
     task = task.fastest(allow_jax)
     if compiles(task, actor):
         from steepest.rollouts.compiled import CompiledRollouts
 
-        return CompiledRollouts(task, large)
+        return CompiledRollouts(task, on_gpu)
     rollouts = _open_on_host(task, actor, cores, workers, steps)
-    rollouts.large = large
+    rollouts.on_gpu = on_gpu
     rollouts.overhead_steps, task.overhead_steps = task.overhead_steps, 0
     return rollouts
 

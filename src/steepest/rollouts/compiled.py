@@ -42,16 +42,16 @@ class CompiledRollouts(Rollouts):
     path = "compiled"
     task: Plant
 
-    def __init__(self, plant: Plant, large: bool = False) -> None:
-        self.task, self.large, self.groups_episodes = plant, large, large
+    def __init__(self, plant: Plant, on_gpu: bool = False) -> None:
+        self.task, self.on_gpu, self.groups_episodes = plant, on_gpu, on_gpu
         self.slots: Slots | None = None
 
     def start(self, actor: Actor, seeds: Array, ages: Array) -> None:
-        with jax_scope(self.large):
+        with jax_scope(self.on_gpu):
             self.slots = _begin(self.task, actor, seeds)._replace(age=jax.device_put(ages))
 
     def collect(self, actor: Actor, weights: Weights, noise: Array, seeds: Array) -> tuple[Batch, list[str]]:
-        with jax_scope(self.large):
+        with jax_scope(self.on_gpu):
             self.slots, batch, faults = _collect(self.task, actor, self.slots, weights, noise, seeds)
         batch = jax.device_get(batch)
         return batch, self.describe(faults, batch.failed)
@@ -69,7 +69,7 @@ class CompiledRollouts(Rollouts):
         measure: bool = False,
         info: bool = False,  # A plant's steps carry none, but a record then has its states.
     ) -> Episodes:
-        with jax_scope(self.large):
+        with jax_scope(self.on_gpu):
             kept = record, record and info, measure
             played, faults = _play(self.task, actor, *kept, weights, seeds, limit or self.task.horizon, noise)
         episodes: Episodes = jax.device_get(played)

@@ -34,7 +34,7 @@ class CountedRollouts(Rollouts):
 
     def __init__(self, rollouts: Rollouts, limit: int, is_deterministic: bool, records: bool) -> None:
         self._inner, self.limit, self.is_deterministic, self._records = rollouts, limit, is_deterministic, records
-        self.task, self.path, self.large = rollouts.task, rollouts.path, rollouts.large
+        self.task, self.path, self.on_gpu = rollouts.task, rollouts.path, rollouts.on_gpu
         self.played, self.overhead_steps, self._is_disturbed = 0, rollouts.overhead_steps, False
         self._kept: dict[Hashable, Episodes] = {}
 

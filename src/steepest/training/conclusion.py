@@ -7,6 +7,11 @@ from steepest.evaluation import paired
 from steepest.policy.actors.base import Weights
 from steepest.training.validation import Scored, Validator
 
+ENDING_QUESTION = (
+    "What does an early ending mean? It was taken as a failure, which training avoids. "
+    'If it is the goal, give the task termination="goal".'
+)
+
 
 def untrained(weights: Weights) -> Weights:
     return weights._replace(params=np.zeros_like(weights.params))

@@ -37,7 +37,7 @@ def drive(settings: LearnerMethod, start: Start, rollouts: Rollouts, seed: int) 
 class LearnerDriver(Driver):
     def __init__(self, learner: Learner[Any], start: Start, rollouts: Rollouts, seed: int) -> None:
         self._learner, self._rollouts, self._seed, self._iteration = learner, rollouts, seed, 0
-        with jax_scope(rollouts.large):
+        with jax_scope(rollouts.on_gpu):
             self._state = learner.initial(seeds.generator(seed, seeds.Purpose.START, 1), start.weights)
         self._info: Info = {}
         self._fetch()
@@ -60,7 +60,7 @@ class LearnerDriver(Driver):
     def _learn(self, batch: Batch, rng: np.random.Generator, progress: float) -> dict[str, Any]:
         """An off-policy learner is left running, so that it works while the next batch is collected."""
         earlier = self._fetch() if self._learner.off_policy else None
-        with jax_scope(self._rollouts.large):
+        with jax_scope(self._rollouts.on_gpu):
             self._state, self._info = _update(self._learner, self._state, batch, seeds.draw(rng), np.float64(progress))
         return self._fetch() if earlier is None else earlier
 
@@ -100,7 +100,7 @@ class BatchDriver(LearnerDriver):
             seeds.draw(rng, self._steps, self._slots),
         )
         if isinstance(rollouts, compiled.CompiledRollouts):
-            with jax_scope(rollouts.large):
+            with jax_scope(rollouts.on_gpu):
                 draws = (noise, episode_seeds, seeds.draw(rng), np.float64(progress))
                 self._state, rollouts.slots, self._info, outcomes, found = _collect_and_update(
                     learner, rollouts.task, self._state, rollouts.slots, *draws

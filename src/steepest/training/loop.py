@@ -25,7 +25,7 @@ from steepest.tasks.rationing import too_few
 from steepest.training import migration
 from steepest.training.capping import CappedValidator, CountedRollouts, Spent
 from steepest.training.centring import centred, first_observation
-from steepest.training.conclusion import has_learnt, missed_target, nothing_learnt, untrained
+from steepest.training.conclusion import ENDING_QUESTION, has_learnt, missed_target, nothing_learnt, untrained
 from steepest.training.driver import Candidate, Driver, open_driver
 from steepest.training.examiner import Examiner, steps_of
 from steepest.training.folder import CHECKPOINT, HISTORY, RunFolder, versions
@@ -236,6 +236,8 @@ class Trainer:
                 before = before or examiner.closing(best.actor, start or untrained(best.weights))
                 learnt = examiner.standing(found) < examiner.standing(before)
         notes += [] if learnt else [nothing_learnt(score, start is not None)]
+        if not learnt and recipe.task.termination_assumed and any(row["failures"] for row in self.history):
+            notes.append(ENDING_QUESTION)
         if (is_judged or stopped == "time") and recipe.target is not None:
             notes.append(missed_target(recipe.target, score, validator.state.barred))
         if stopped == "converged" and not ((learnt or start) and facts.get("stable", True)):

@@ -16,7 +16,7 @@ from steepest.evaluation.findings import STABILITY
 from steepest.methods.registry import implementation
 from steepest.methods.search.base import Search
 from steepest.methods.search.noise import next_rounds
-from steepest.methods.search.settings import ARS, SearchMethod, Surrogate
+from steepest.methods.search.settings import SearchMethod, Surrogate
 from steepest.planning.start import Start
 from steepest.policy import normaliser
 from steepest.policy.actors.base import Weights
@@ -151,7 +151,7 @@ class SearchDriver(Driver):
         """
         is_settled = self._start.actor.products and self._moments.variance.all()
         if (inputs := episodes.inputs) and not is_settled:
-            if not isinstance(self._settings, ARS):
+            if not self._settings.stays_close:
                 fitness = self._by_candidate(objective.fitness(episodes)).mean(axis=1)
                 inputs = inputs._replace(count=inputs.count * np.repeat(fitness >= np.median(fitness), self._copies))
             self._moments = normaliser.merge(np, self._moments, normaliser.pool(np, inputs))

@@ -295,7 +295,7 @@ class Validator:
         if len(scored.returns) < state.size:
             left = self._common[len(scored.returns) :]
             # In pieces of a screen's size, a compiled plant needs no second program.
-            size = self._screen_size if self._rollouts.path == "compiled" and not self._rollouts.large else len(left)
+            size = self._screen_size if self._rollouts.path == "compiled" and not self._rollouts.on_gpu else len(left)
             pieces = np.split(left, range(size, len(left), size))
             rest = join_episodes([self._play(scored.candidate, piece, Purpose.VALIDATE) for piece in pieces])
             state.full_steps += rest.steps

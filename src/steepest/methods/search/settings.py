@@ -1,6 +1,7 @@
 """Settings of the methods that search a parameter space. Step sizes are in units of sigma."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -18,6 +19,7 @@ MAX_MODELLED = 100
 @dataclass(frozen=True, kw_only=True)
 class SearchMethod(Method):
     family = "search"
+    stays_close: ClassVar[bool] = False  # Whether its candidates are so alike that all of them may set the normaliser.
     sigma: float = positive(None, "size of a perturbation of a policy's parameters")
     episodes: int = count(None, "scenarios that each candidate meets in a round")
     max_rounds: int = count(None, "the most rounds in a generation, as noisy returns call for them", high=1000)
@@ -77,6 +79,7 @@ class ARS(SearchMethod):
     """Augmented random search: mirrored directions, the best kept, the step scaled by their returns."""
 
     name = "ars"
+    stays_close = True
     directions: int = count(None, "mirrored pairs in a generation", high=MAX_POPULATION)
     top: int = count(None, "how many of them to keep", high=MAX_POPULATION)
     step_size: float = positive(None, "in units of sigma")
