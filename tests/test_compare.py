@@ -250,7 +250,7 @@ def test_start_up_is_the_excess_of_the_first_iteration_and_the_first_validation(
 
 
 def test_a_worker_keeps_to_what_it_has_compiled():
-    a, b, c = (Job(Key("task", entry, 0), 1, 1, 1, 1, None) for entry in "abc")
+    a, b, c = (Job(Key("task", entry, 0), 1, 1, 1, 1, None, {}) for entry in "abc")
     assert workers.next_job([a, b, c], own={c.key[:2]}, others={a.key[:2]}) == c
     assert workers.next_job([a, b], own={c.key[:2]}, others={a.key[:2]}) == b
     assert workers.next_job([a], own={c.key[:2]}, others={a.key[:2]}) == a
@@ -265,7 +265,7 @@ def test_a_worker_compiles_for_its_first_seed_only():
 
     def programs_built(seed):
         events.clear()
-        job = Job(Key("task", "trpo", seed), 6000, 2, 1000, 1, None)
+        job = Job(Key("task", "trpo", seed), 6000, 2, 1000, 1, None, {})
         outcome, _ = cloudpickle.loads(workers._call(jobs.run, bytes(bytearray(packed)), job))
         assert outcome.error is None
         return events.count("/jax/core/compile/jaxpr_to_mlir_module_duration")
