@@ -4,53 +4,43 @@ import jax
 import numpy as np
 import pytest
 
-import steepest
 from steepest.estimators import whitening
-from steepest.tasks.policies import network_for
-from steepest.tasks.resolve import resolve
 
 
-def setting(task, shape, rank):
-    rng, network = np.random.default_rng(0), network_for(shape, resolve(task))
-    x = rng.normal(size=(500, rank)) @ rng.normal(size=(rank, network.input_size)) + 1
-    return network, network.initial(rng).params, x.astype(np.float32)
+def correlated(size, rank):
+    rng = np.random.default_rng(0)
+    return (rng.normal(size=(500, rank)) @ rng.normal(size=(rank, size)) + 1).astype(np.float32)
 
 
-def damped(rows):
+@pytest.mark.parametrize(("size", "rank", "damping"), [(3, 1, 1.0), (96, 20, 0.3), (256, 1, 0.3)])
+def test_inputs_are_centred_and_decorrelated(size, rank, damping):
+    rows = correlated(size, rank)
     covariance = np.cov(rows.T, bias=True)
-    return (covariance / np.diag(covariance).mean() + np.eye(len(covariance))) / 2
+    values, vectors = np.linalg.eigh(covariance / np.diag(covariance).mean())
+    mean, matrix = whitening.factor(rows, damping)
+    np.testing.assert_allclose(mean[0], rows.mean(0), atol=1e-5)
+    np.testing.assert_allclose(matrix, vectors / np.sqrt((values + damping) / (1 + damping)) @ vectors.T, atol=5e-3)
 
 
-@pytest.mark.parametrize("rank", [1, 3])
-def test_each_layers_inputs_are_centred_and_decorrelated(rank):
-    network, params, x = setting("Pendulum-v1", steepest.MLP((128,)), rank)
-    hidden = np.tanh(x @ network.layers(params)[0][0])
-    for rows, factor in zip((x, hidden), whitening.factors(network, params, x), strict=True):
-        values, vectors = np.linalg.eigh(damped(rows))
-        expected = (rows - rows.mean(0)) @ vectors / np.sqrt(values) @ vectors.T
-        seen = np.column_stack([rows, np.ones(len(rows))]) @ np.asarray(factor).T
-        np.testing.assert_allclose(seen, np.column_stack([expected, np.ones(len(rows))]), atol=5e-3)
+@pytest.mark.parametrize(("size", "biased"), [(5, True), (5, False), (300, True)])
+def test_a_step_is_that_of_a_layer_which_sees_whitened_inputs(size, biased):
+    rows, rng = correlated(size, 2), np.random.default_rng(1)
+    factor = whitening.factor(rows, 1.0, biased)
+    white = np.asarray(factor.times((rows - factor.mean).T)).T
+    layer = [(rng.normal(size=(size, 2)) / size, rng.normal(size=(1, 2)) if biased else None)]
+
+    def loss(layers, x):
+        ((matrix, bias),) = layers
+        return ((x @ matrix + (bias if biased else 0) - 1) ** 2).mean()
+
+    own = whitening.pushed([factor], layer)
+    assert loss(own, rows) == pytest.approx(loss(layer, white), rel=1e-4)
+    found, expected = whitening.pulled([factor], jax.grad(loss)(own, rows)), jax.grad(loss)(layer, white)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), found, expected)
 
 
-@pytest.mark.parametrize(
-    ("task", "shape"),
-    [
-        ("Pendulum-v1", steepest.MLP((5, 200))),
-        ("Pendulum-v1", steepest.Bilinear()),
-        ("lqr/laplacian", steepest.Linear()),
-    ],
-)
-def test_the_gradient_is_that_of_the_changed_coordinates(task, shape):
-    network, params, x = setting(task, shape, 2)
-    factors = whitening.factors(network, params, x)
-
-    def loss(params):
-        return ((network.forward(jax.numpy, network.layers(params), x) - 1) ** 2).mean()
-
-    expected = jax.grad(lambda step: loss(params + whitening.apply(network, factors, step, back=True)))(0 * params)
-    np.testing.assert_allclose(whitening.apply(network, factors, jax.grad(loss)(params)), expected, atol=1e-5)
-
-
-def test_inputs_that_never_vary_give_finite_steps():
-    network, params, x = setting("Pendulum-v1", steepest.MLP((4,)), 1)
-    assert all(np.isfinite(factor).all() for factor in whitening.factors(network, params, 0 * x))
+def test_inputs_that_never_vary_change_nothing_for_the_others():
+    rows = correlated(6, 3)
+    padded = whitening.factor(np.pad(rows, ((0, 0), (0, 40))), 0.3).matrix
+    np.testing.assert_allclose(padded[:6, :6], whitening.factor(rows, 0.3).matrix, atol=1e-3)
+    assert np.isfinite(whitening.factor(0 * rows, 0.3).matrix).all()

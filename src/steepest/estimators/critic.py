@@ -41,11 +41,16 @@ def initial_layers(rng: np.random.Generator, inputs: int, width: int, outputs: i
     ]
 
 
-def forward(layers: Layers, x: Array) -> Array:
+def layer_inputs(layers: Layers, x: Array) -> list[Array]:
+    inputs = [x]
     for matrix, bias in layers[:-1]:
-        x = x @ matrix + bias
-        x = jnp.maximum(x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5), 0)
-    return x @ layers[-1][0] + layers[-1][1]
+        x = inputs[-1] @ matrix + bias
+        inputs.append(jnp.maximum(x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5), 0))
+    return inputs
+
+
+def forward(layers: Layers, x: Array) -> Array:
+    return layer_inputs(layers, x)[-1] @ layers[-1][0] + layers[-1][1]
 
 
 def untrained(params: Any) -> Trained:

@@ -39,7 +39,7 @@ def empty(capacity: int, least: int, inputs: int, actions: int) -> Replay:
     return Replay(ring, np.zeros(inputs), np.zeros((), int))
 
 
-def add(replay: Replay, batch: Batch, gamma: Array, lookahead: int) -> Replay:
+def add(replay: Replay, batch: Batch, gamma: Array, lookahead: Array) -> Replay:
     origin = jnp.where(replay.added > 0, replay.origin, batch.observation[0, 0])
     reward, discount, until = returns.n_step(batch, gamma, lookahead)
     later_inputs = jnp.take_along_axis(batch.next_observation, until[..., None], axis=0, mode="clip")

@@ -39,6 +39,11 @@ class Learner(abc.ABC, Generic[Settings]):
     def update(self, state: Any, batch: Batch, seed: Array, progress: Array) -> tuple[Any, Info]:
         """Learn from one batch. `progress` is the share of the budget spent."""
 
+    @property
+    def actor(self) -> Network:
+        """What the `acting` weights are for."""
+        return self.network
+
     def acting(self, state: Any) -> Weights:
         weights: Weights = state.weights
         return weights

@@ -42,6 +42,7 @@ class Case:
     task: Any = None
     start: Any = None
     steps: int = DEFAULT_STEPS
+    has_target: bool = False
 
     @property
     def is_gain(self) -> bool:
@@ -50,8 +51,9 @@ class Case:
         return bool(self.task.finite_horizon and actor.is_gain and not (actor.bias or self.now.normalise))
 
     @property
-    def many_inputs(self) -> bool:
-        return bool(self.start.actor.input_size > 40)
+    def thoroughness(self) -> float:
+        """The factor on `dpg`'s work for each step. A small budget says that steps are dear; a target, that time is."""
+        return 1.0 if self.task.cheap or self.has_target else min(max(math.sqrt(DEFAULT_STEPS / self.steps), 1.0), 2.0)
 
     @property
     def few_actions(self) -> bool:
@@ -60,7 +62,7 @@ class Case:
     @property
     def adapts_discount(self) -> bool:
         """A discount that was asked for is the objective."""
-        return self.asked.gamma is None and not self.many_inputs
+        return self.asked.gamma is None
 
     @property
     def widens(self) -> bool:
@@ -100,15 +102,14 @@ def _by_gain(usual: Any, for_gain: Any, reason: str) -> Default:
     return Default(lambda c: for_gain if c.is_gain else usual, f"{usual}; {for_gain} for a gain, {reason}")
 
 
-def _by_inputs(usual: Any, for_many: Any, reason: str) -> Default:
-    return Default(lambda c: for_many if c.many_inputs else usual, f"{usual}; {for_many} above 40 inputs, {reason}")
+def _by_budget(usual: float, least: float, reason: str) -> Default:
+    text = f"{usual}; down to {least} on a small budget, {reason}"
+    return Default(lambda c: usual * (least / usual) ** math.log2(c.thoroughness), text)
 
 
 def _on_a_cpu(value: float) -> Default:
     return Default(lambda c: value, f"{value:g}, unless a GPU has room for more")
 
-
-_EXPLOITS = "where the policy has more ways to exploit an error in Q"
 
 # A method gets the rows of each class that it derives from, in this order. A setting that has a value keeps it.
 # fmt: off
@@ -181,7 +182,7 @@ DEFAULTS: dict[type[Method], dict[str, Default]] = {
     TRPO: {"max_kl": _by_gain(0.05, 0.01, "which must settle closely")},
     NPG: {"max_kl": _by_gain(0.03, 0.01, "which must settle closely")},
     DPG: {
-        "gamma": Default(lambda c: 0.99 if c.many_inputs else _discount(c, 100),
+        "gamma": Default(lambda c: _discount(c, 100),
                          "looks half an episode ahead, from 20 to 100 steps"),
         "longest_view": Default(lambda c: min(c.task.horizon / 2, 500) * (c.adapts_discount and c.now.gamma < 1),
                                 "half an episode, up to 500: a short view mistakes uneven rewards for progress"),
@@ -192,21 +193,28 @@ DEFAULTS: dict[type[Method], dict[str, Default]] = {
                            "0.2, or 0.5 above 3 actions: an ending loses more steps than the discount sees"),
         "restart_until": Default(lambda c: 40_000 * (c.task.horizon >= 500 and c.task.copyable),
                                  "40,000 for long episodes, in which a young policy gets stuck"),
-        "replays": Default(lambda c: min(max(2400 // c.start.actor.input_size, 8), 20),
-                           "20, falling to 8 as more inputs make each one dearer"),
-        "lookahead": _by_inputs(5, 2, "where exploration adds more noise to a sum of rewards"),
-        "step_size": _by_inputs(3e-3, 5e-4, _EXPLOITS),
-        "effort": _by_inputs(0.015, 0.15, _EXPLOITS),
-        "initial_std": _by_inputs(0.8, 0.3, "where a body is more easily upset"),
-        "correlation": _by_inputs(0.5, 0.0, "where a body is more easily upset"),
-        "critic_step_size": _by_inputs(3e-3, 4e-3, "where it has more to learn"),
-        "critic_width": _by_inputs(96, 128, "where it has more to learn"),
-        "average": _by_inputs(25_000, 7000, "where smaller steps wander less"),
-        "whiten": _by_inputs(True, False, "where it costs too much"),
-        "smoothing": Default(lambda c: 0.08 if c.many_inputs else 0.12 if c.few_actions else 0.2,
-                             "0.12; 0.2 above 3 actions, as their guard against endings; 0.08 above 40 inputs"),
-        "final_std": Default(lambda c: min(max(0.9 / c.task.actions.size, 0.15), 0.3),
-                             "0.3, falling to 0.15 as the noise of more actions adds up"),
+        "replays": Default(lambda c: max(round(min(2400 // c.start.actor.input_size, 20) * c.thoroughness), 8),
+                           "20, falling to 8 as more inputs make each one dearer; up to twice that on a small budget"),
+        "critic_width": Default(lambda c: 16 * round(min(max(c.start.actor.input_size / 13, 6), 8)
+                                                     * c.thoroughness**0.4),
+                                "96, rising to 128 with more inputs; up to a third more on a small budget"),
+        "recency": Default(lambda c: 4 / c.thoroughness, "4; down to 2 on a small budget, where Q has room for more"),
+        "tracking": _by_budget(0.3, 0.2, "whose updates take more steps"),
+        "step_size": _by_budget(3e-3, 2e-3, "whose updates take more steps"),
+        "critic_step_size": _by_budget(3e-3, 2e-3, "whose updates take more steps"),
+        "average": Default(lambda c: round(25_000 / c.thoroughness**2),
+                           "25,000; down to 6,250 on a small budget, at whose end the policy is still improving"),
+        "lookahead": Default(lambda c: 5, "5: further rewards would owe too much to the noise"),
+        "effort": Default(lambda c: 0.015, "0.015, which keeps outputs off their bounds where Q is flat"),
+        "whiten": Default(lambda c: True, "true: inputs that move together slow Adam down"),
+        "initial_std": Default(lambda c: 0.8, "0.8, which tries the whole of an action's range"),
+        "correlation": Default(lambda c: min(3 / c.task.actions.size, 0.5),
+                               "0.5, falling above 6 actions as their noise adds up"),
+        "smoothing": Default(lambda c: 0.12 if c.few_actions else 0.2,
+                             "0.12; 0.2 above 3 actions, as their guard against endings"),
+        "ending_std": Default(lambda c: c.asked.final_std or min(max(0.9 / c.task.actions.size, 0.15), 0.3),
+                              "final_std if set; else 0.3, falling to 0.15 as the noise of more actions adds up"),
+        "final_std": Default(lambda c: 0.28, "0.28, which leaves the policy 1.3 nats for each element of the action"),
     },
 }
 # fmt: on
@@ -220,10 +228,12 @@ def rows_for(kind: type[Method]) -> dict[str, Default]:
     return rows
 
 
-def filled(method: Settings, task: Task, start: Start, steps: int | None = None) -> Settings:
+def filled(method: Settings, task: Task, start: Start, steps: int | None = None, has_target: bool = False) -> Settings:
     """With nothing left open, for a task in the form in which it will run."""
     now = method if start.adapts or "normalise" not in method.rules() else method.replace({"normalise": False})
-    now = _fill(Case(method, now, start.actor.size, task, start, steps or DEFAULT_STEPS), rows_for(type(method)))
+    now = _fill(
+        Case(method, now, start.actor.size, task, start, steps or DEFAULT_STEPS, has_target), rows_for(type(method))
+    )
     if isinstance(now, LearnerMethod):
         now = now.replace({"slots": min(now.slots, now.batch) if task.copyable else 1})
     return now

@@ -145,7 +145,7 @@ def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
         if not start.actor.size:
             raise SteepestError("This Controller has no parameters to tune.")
         settings = _rationed(stage.method, recipe) if cap else _with_scenarios(stage.method, specification, task)
-        settings = filled(settings, task, start, steps)
+        settings = filled(settings, task, start, steps, recipe.target is not None)
         if cap and isinstance(settings, OnPolicyMethod):  # A young policy's episodes may be a tenth as long.
             most = {"batch": max(cap * min(task.horizon, 1000) // 100, 256), "slots": max(cap // 50, 1)}
             left_open = (name for name in most if getattr(stage.method, name) is None)

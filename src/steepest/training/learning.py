@@ -108,7 +108,7 @@ class BatchDriver(LearnerDriver):
             batch = jax.device_get(outcomes)
             info, faults = self._fetch(), rollouts.describe(found, batch.failed)
         else:
-            batch, faults = rollouts.collect(learner.network, self._acting, noise, episode_seeds)
+            batch, faults = rollouts.collect(learner.actor, self._acting, noise, episode_seeds)
             info = self._learn(batch, rng, progress)
         check_steps(rollouts.task, batch, bool(faults))
         self._running, returns = self._running.add(batch)
@@ -207,7 +207,7 @@ def _collect_and_update(
     seed: Array,
     progress: Array,
 ) -> tuple[Any, compiled.Slots, Info, Batch, compiled.Faults]:
-    slots, batch, faults = compiled.collect(plant, learner.network, slots, learner.acting(state), noise, episode_seeds)
+    slots, batch, faults = compiled.collect(plant, learner.actor, slots, learner.acting(state), noise, episode_seeds)
     state, info = learner.update(state, batch, seed, progress)
     outcomes = batch._replace(observation=None, action=None, next_observation=None, valid=None)
     return state, slots, info, outcomes, faults

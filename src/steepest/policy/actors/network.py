@@ -192,6 +192,9 @@ class Network(Actor):
         padding = xp.concatenate([observation, resting] * (self.history - 1), axis=1)
         return xp.concatenate([observation, xp.where(memory[:, :1] > 0, memory[:, 1:], padding)], axis=1)
 
+    def perturbed(self, xp: Namespace, outputs: Array, noise: Array | None) -> Array:
+        return outputs if noise is None else outputs + noise
+
     def act(
         self, xp: Namespace, bound: Bound, inputs: Array, memory: Array, noise: Array | None
     ) -> tuple[Array, Array, Array]:
@@ -205,7 +208,7 @@ class Network(Actor):
             outputs = self.forward(xp, bound.layers, x[:, None])[:, 0]
         else:
             outputs = self.forward(xp, bound.layers, x)
-        sample = distributions.mode(xp, self.actions, outputs if noise is None else outputs + noise)
+        sample = distributions.mode(xp, self.actions, self.perturbed(xp, outputs, noise))
         action = self.legal(xp, sample)
         if self.history > 1:
             now = self.observations.size
