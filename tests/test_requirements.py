@@ -252,3 +252,16 @@ def test_a_resumed_run_meets_no_scenario_of_a_counter_again(tmp_path):
     saved = storage.read_arrays(tmp_path / "checkpoint.safetensors", "checkpoint")[0]["progress"]["episodes_begun"]
     steepest.resume(tmp_path, limited(Counting, 1), steps=400, workers=1, on_start=lambda *_: met.clear())
     assert min(met) > saved > 200
+
+
+def test_a_network_that_earns_more_in_an_episode_by_running_away_is_passed_over():
+    """The state must be kept near zero only in the long run: within ten steps, pushing it outward pays."""
+    plant = steepest.Plant(
+        lambda key: 0.1 * jax.random.normal(key, (1,)),
+        lambda x, u, key: (0.9 * x + u, -(((u - 0.2 * x)[0] / 0.1) ** 2), False),
+        gymnasium.spaces.Box(-9, 9, (1,)),
+        horizon=10,
+    )
+    run = steepest.train(plant, steepest.CMA(sigma=1e-4), "linear", 30_000, validate_every=1000)
+    assert run.margins.stable.all() and "passed over" in " ".join(run.notes)
+    assert abs(0.9 - run.last_policy.gain()[0].item()) > 1

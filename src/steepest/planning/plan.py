@@ -42,7 +42,6 @@ class Checks(NamedTuple):
     """How stability and requirements are upheld."""
 
     validates: bool  # Whether validation ranks by them.
-    strict: bool  # Whether a stable loop wins however much less it earns. A network's may be one that never sets out.
     steers: bool  # Whether searches rank by them too.
     hard: int  # The hardest scenarios found, which every candidate replays.
     analysed: int  # How many of those are kept for the margins.
@@ -229,7 +228,6 @@ def _checks(recipe: Recipe, task: Task) -> Checks:
     played = min(played, _sample(recipe, 200, 1)) if recipe.episodes else played
     return Checks(
         validates=steers or has_margins,
-        strict=steers or bool(task.natural_scales()),
         steers=steers,
         hard=analysed + played,
         analysed=analysed,

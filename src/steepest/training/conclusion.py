@@ -57,3 +57,10 @@ def missed_target(target: float, score: Scored, was_barred: bool) -> str:
             "none may fail, be unstable or break a requirement."
         )
     return f"The return is above the target of {target:g}, but by too little for the episodes played to confirm it."
+
+
+def passed_over(forgone: float) -> str:
+    return (
+        f"A policy that returned {forgone:.4g} in validation was passed over, because its loop was unstable. "
+        'To allow that, require "spectral_radius <= 1.1".'
+    )

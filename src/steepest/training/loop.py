@@ -25,7 +25,14 @@ from steepest.tasks.rationing import too_few
 from steepest.training import migration
 from steepest.training.capping import CappedValidator, CountedRollouts, Spent
 from steepest.training.centring import centred, first_observation
-from steepest.training.conclusion import ENDING_QUESTION, has_learnt, missed_target, nothing_learnt, untrained
+from steepest.training.conclusion import (
+    ENDING_QUESTION,
+    has_learnt,
+    missed_target,
+    nothing_learnt,
+    passed_over,
+    untrained,
+)
 from steepest.training.driver import Candidate, Driver, open_driver
 from steepest.training.examiner import Examiner, steps_of
 from steepest.training.folder import CHECKPOINT, HISTORY, RunFolder, versions
@@ -236,6 +243,8 @@ class Trainer:
                 before = before or examiner.closing(best.actor, start or untrained(best.weights))
                 learnt = examiner.standing(found) < examiner.standing(before)
         notes += [] if learnt else [nothing_learnt(score, start is not None)]
+        if (forgone := validator.state.forgone) is not None and forgone > validated + 0.1 * abs(validated):
+            notes.append(passed_over(forgone))
         if not learnt and recipe.task.termination_assumed and any(row["failures"] for row in self.history):
             notes.append(ENDING_QUESTION)
         if (is_judged or stopped == "time") and recipe.target is not None:

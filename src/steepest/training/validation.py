@@ -33,7 +33,6 @@ _FULL_SHARE_WITH_TARGET = 0.03
 _SCREEN_SPACING = 0.05  # Of the steps so far: late in a run, a policy changes slowly.
 _TIME_SHARE = 0.05
 _NEAR = 0.1
-_CLOSE = 0.1  # Of the return or the progress: the most that a network gives up for stability.
 _MOST_ROUNDS_FOR_TRIES = 8
 _FORGIVING = 0.3  # At each check, the worst return remembered moves this far toward the latest mean.
 _KEPT = ("champion", "challenger", "score")
@@ -77,6 +76,7 @@ class State:
     screen_mark: list[float] | None = None  # The failures and the mean of the last screen that was a real advance.
     screen_marked_at: int = 0
     scores: int = 0  # Closing scores that fell short of a target which had seemed confirmed.
+    forgone: float | None = None  # The best return of a policy that lost for being unstable.
     barred: bool = False  # Whether failures or violations alone have kept a policy from being confirmed.
     excess: list[float] | None = None  # The champion's worst in each column of `Findings.excess`, once examined.
     start: list[list[float]] | None = None  # Under a cap: the returns, lengths and failures of the first policy.
@@ -97,7 +97,6 @@ class Validator:
     ) -> None:
         self._rollouts, self._sizes, self._seed, self._target, self._every = rollouts, sizes, seed, target, every
         self._examiner = examiner if examiner and examiner.checks.validates else None
-        self._is_strict = bool(self._examiner and self._examiner.checks.strict)
         self._scored = examiner.checks.closing if examiner else 0
         self._objective = examiner.specification.objective if examiner else Objective()
         self.state, self._rank = State(), self._objective.rank
@@ -165,7 +164,7 @@ class Validator:
             elif thorough:
                 self._promote(screened)
         elif confirmed or thorough:
-            if self._promote(screened, thorough) and confirmed:
+            if self._promote(screened) and confirmed:
                 self._upholds(candidate, steps)
         elif not self._challenger or self._is_steered or self._rank(screened) >= self._rank(self._challenger):
             self._challenger = screened
@@ -289,7 +288,7 @@ class Validator:
                 break
         return int(np.clip(room, 4, size))
 
-    def _promote(self, scored: Scored, is_last: bool = False) -> bool:
+    def _promote(self, scored: Scored) -> bool:
         """Play the rest of the full set. Returns whether the candidate is now the champion."""
         state, champion = self.state, self._champion
         if len(scored.returns) < state.size:
@@ -301,7 +300,9 @@ class Validator:
             state.full_steps += rest.steps
             scored = scored.joined(rest)
         state.judged_at = state.screened_at
-        excess, ours, theirs = self._contest(scored, champion, is_last) if champion else (None, None, None)
+        excess, ours, theirs = self._contest(scored, champion) if champion else (None, None, None)
+        if ours and theirs and ours.compliance[1:2] != theirs.compliance[1:2]:  # They differ in stability.
+            state.forgone = max(state.forgone or -np.inf, min(ours, theirs).value)
         if ours and theirs and ours <= theirs:
             return False
         # A reserve's own ups and downs are no progress.
@@ -311,13 +312,10 @@ class Validator:
         self._champion, state.excess = scored, excess
         return True
 
-    def _contest(self, scored: Scored, champion: Scored, is_last: bool) -> tuple[list[float] | None, Rank, Rank]:
+    def _contest(self, scored: Scored, champion: Scored) -> tuple[list[float] | None, Rank, Rank]:
         """The challenger's excess, and both ranks. Neither is examined where that could not change the outcome."""
         state, examiner, ours, theirs = self.state, self._examiner, self._rank(scored), self._rank(champion)
-        best = max(ours.value, theirs.value)
-        is_close = abs(ours.value - theirs.value) <= _CLOSE * max(best - (state.first or 0.0), abs(best))
-        is_worth_it = self._is_strict or (is_close and is_last)  # A network's analysis costs much of a short run.
-        if not (examiner and is_worth_it and ours.safety == theirs.safety):
+        if not (examiner and ours.safety == theirs.safety):
             return None, ours, theirs
         if state.excess is None or self._is_steered:  # Harder scenarios may have been found since.
             again = self._examine(champion, state.excess is None)
@@ -339,7 +337,7 @@ class Validator:
 
     def _complies(self, scored: Scored) -> bool:
         """A target is no reason to stop with a loop that is unstable or breaks the user's requirements."""
-        is_broken = self._examiner and self._is_strict and self._examiner.violations(self._examine(scored))[:3].any()
+        is_broken = self._examiner and self._examiner.violations(self._examine(scored))[:3].any()
         self.state.barred |= bool(is_broken)
         return not is_broken
 
