@@ -112,3 +112,8 @@ def test_a_newer_study_or_policy_is_refused_by_name(folder, tmp_path):
     storage.write_arrays(tmp_path / "policy.safetensors", "policy", header | {"version": 99}, arrays)
     with pytest.raises(steepest.SteepestError, match="policy format 99"):
         steepest.load(tmp_path)
+
+
+def test_a_stored_model_simulates_as_it_did():
+    simulated = steepest.Model.load(FOLDERS[2] / "model.json").simulate(generate.STEPS)
+    np.testing.assert_allclose(np.ravel(simulated), generate.lagged(generate.STEPS), atol=1e-3)

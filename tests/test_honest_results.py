@@ -169,7 +169,7 @@ def test_the_description_names_only_what_ran():
 
 
 def test_a_missed_target_exits_with_3_and_a_hopeless_run_is_not_told_to_go_on(tmp_path):
-    job = ("MountainCar-v0", "--method", "ars", "--steps", 4000, "--target", -110, "--out", tmp_path / "a b")
+    job = ("MountainCar-v0", "--method", "ars", "--steps", 12_000, "--target", -110, "--out", tmp_path / "a b")
     done = command("train", *job, env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert done.returncode == 3 and "missed" in done.stdout and "learnt nothing" in done.stdout
     assert "resume" not in done.stdout and f'eval "{tmp_path}/a b"' in done.stdout

@@ -28,8 +28,12 @@ def fit(
 
     if out.suffix.lower() != ".json" or out.resolve() == log.resolve():
         raise SteepestError(f"A model needs a .json file of its own, not {out}.")
-    logging.getLogger("steepest").disabled = not as_json  # The summary repeats the warnings.
-    model = api.fit(log, inputs, outputs, dt, time=time, decimal=decimal)
+    logger = logging.getLogger("steepest")
+    logger.disabled = not as_json  # The summary repeats the warnings.
+    try:
+        model = api.fit(log, inputs, outputs, dt, time=time, decimal=decimal)
+    finally:
+        logger.disabled = False
     model.save(out)
     model.report(page := out.with_suffix(".html"))
     if as_json:
