@@ -169,7 +169,8 @@ def test_the_description_names_only_what_ran():
 
 
 def test_a_missed_target_exits_with_3_and_a_hopeless_run_is_not_told_to_go_on(tmp_path):
-    job = ("MountainCar-v0", "--method", "ars", "--steps", 12_000, "--target", -110, "--out", tmp_path / "a b")
+    job = ("MountainCar-v0", "--method", "ars", "--steps", 12_000, "--target", -10, "--out", tmp_path / "a b")
+    job += ("--env-arg", "max_episode_steps=20")  # Too few to reach the flag.
     done = command("train", *job, env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert done.returncode == 3 and "missed" in done.stdout and "learnt nothing" in done.stdout
     assert "resume" not in done.stdout and f'eval "{tmp_path}/a b"' in done.stdout

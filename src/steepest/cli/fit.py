@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -38,10 +37,10 @@ def fit(
     model.report(page := out.with_suffix(".html"))
     if as_json:
         return options.print_json(model.to_json())
-    program = shlex.quote(os.environ.get("STEEPEST_COMMAND", "steepest"))
+    words = [os.environ.get("STEEPEST_COMMAND", "steepest"), "train", str(out), "--policy", "pid"]
     print(*map(printable, repr(model).splitlines()), sep="\n")
     print(f"Wrote {out}. {page} shows measured against simulated output.\n\nNext:")
-    return print(f'  {program} train {shlex.quote(str(out))} --policy pid --env-arg "limits=(LOW, HIGH)"')
+    return print("  " + options.command_line([*words, "--env-arg", "limits=(LOW, HIGH)"]))
 
 
 class Command(typer.core.TyperCommand):
