@@ -46,10 +46,10 @@ def test_stored_runs_go_on(folder, name, tmp_path):
     assert [row["iteration"] for row in run.history] == list(range(1, len(run.history) + 1))
 
 
-def test_a_stored_opening_goes_on(tmp_path):
+def test_a_run_stopped_in_a_stage_that_auto_no_longer_has_goes_on(tmp_path):
     out = shutil.copytree(FOLDERS[1] / "opening", tmp_path / "opening")
     run = steepest.resume(out, callback=lambda row: signal.raise_signal(signal.SIGINT))
-    assert [row["steps"] for row in run.history] == [2560, 5120] and str(run.policy.actor) == "bilinear"
+    assert run.history[0]["steps"] == 2560 < run.steps and run.validated >= run.history[0]["best"]
 
 
 def test_a_run_of_format_1_outlives_a_resume_that_ends_before_its_first_checkpoint(tmp_path):

@@ -11,7 +11,7 @@ from steepest.planning.defaults import gradient_episodes
 from steepest.planning.recipe import Recipe
 from steepest.planning.stage import Stage
 from steepest.policy.policy import Policy
-from steepest.policy.shapes import MLP, Bilinear, Linear, Shape
+from steepest.policy.shapes import MLP, Linear, Shape
 from steepest.tasks.base import Task
 from steepest.tasks.plant.smoothness import suits_gradients
 from steepest.tasks.plant.task import Plant
@@ -22,12 +22,12 @@ SEARCHABLE = 40
 
 _MODELLED = 15
 _HEAD_START = 10_000
-_OPENING_STEPS, _OPENING_PARAMETERS = 400_000, 12
+_OPENING_STEPS = 400_000
 
 
-def stages(task: Task, policy: Shape | Policy | None, steps: int | None, has_target: bool) -> list[Stage]:
+def stages(task: Task, policy: Shape | Policy | None, steps: int | None) -> list[Stage]:
     """For a task in the form in which it will run. Settings that are left open get their defaults afterwards."""
-    usual = _without_gradients(task, policy, steps, has_target)
+    usual = _without_gradients(task, policy, steps)
     opening = _first_order(task, policy, steps)
     return [*(stage for stage in usual if stage.role != "opening"), opening] if opening else usual
 
@@ -65,7 +65,7 @@ def _is_small(policy: Policy) -> bool:
     return not policy.actor.has_distribution or policy.actor.size <= SEARCHABLE
 
 
-def _without_gradients(task: Task, policy: Shape | Policy | None, steps: int | None, has_target: bool) -> list[Stage]:
+def _without_gradients(task: Task, policy: Shape | Policy | None, steps: int | None) -> list[Stage]:
     if isinstance(policy, Policy):
         return [Stage("main", CMA() if _is_small(policy) else TRPO(initial_std=0.2, max_kl=0.02), None)]
     linear = Linear() if policy is None or policy.hidden else policy
@@ -75,10 +75,7 @@ def _without_gradients(task: Task, policy: Shape | Policy | None, steps: int | N
         return [main, *(_model(task, steps) if main.policy == Linear() else ())]
     bounded = not task.actions.logits and task.actions.bounded.all()
     learner = Stage("main", DPG() if bounded else TRPO(), policy or MLP())
-    if not searchable:
-        return [learner]
-    opens = has_target and bounded and policy is None and (steps is None or steps >= 2 * _OPENING_STEPS)
-    return _race(task, learner, linear) + (_products(task) if opens else [])
+    return _race(task, learner, linear) if searchable else [learner]
 
 
 def _model(task: Task, steps: int | None) -> list[Stage]:
@@ -102,15 +99,3 @@ def _race(task: Task, learner: Stage, linear: Shape) -> list[Stage]:
         learner._replace(patience=(1 if task.cheap else 5) * patience, patience_once_ending=8 * patience),
         Stage("rival", search, linear, head_start, 3 * patience, 3 * patience),
     ]
-
-
-def _products(task: Task) -> list[Stage]:
-    """Where steps cost next to nothing, a search through a few products often ends before a learner could start.
-
-    It takes ten times the learner's steps and finds a rougher policy, so it is only worth trying for a target.
-    """
-    has_few_products = task.observations.size > 1 and network_for(Bilinear(), task).size <= _OPENING_PARAMETERS
-    if not (task.cheap and task.horizon <= 1000 and has_few_products):
-        return []
-    search = CMA(sigma=1.0, population=16, episodes=min(max(800 // task.horizon, 1), 8))
-    return [Stage("opening", search, Bilinear(), _OPENING_STEPS)]

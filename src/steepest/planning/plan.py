@@ -134,7 +134,7 @@ def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
             f"method to auto or name a search, such as cma. It can start from what {method.name} has learnt."
         )
     elif isinstance(method, Auto):
-        stages = auto.stages(task, recipe.policy, steps, recipe.target is not None)
+        stages = auto.stages(task, recipe.policy, steps)
     else:
         usual = MLP() if method.family in ("learner", "first_order") and not task.natural_scales() else Linear()
         stages = [Stage("main", method, None if isinstance(recipe.policy, Policy) else recipe.policy or usual)]
