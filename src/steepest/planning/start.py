@@ -10,7 +10,10 @@ from steepest.core.errors import SteepestError, unknown
 from steepest.policy.actors.base import Actor, Weights
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import MLP, Bilinear, Linear, Shape
+from steepest.policy.spaces import Units
 from steepest.tasks.base import Task
+from steepest.tasks.plant.probing import is_users_plant, steady_output
+from steepest.tasks.plant.task import Plant
 from steepest.tasks.policies import as_policy, network_for
 
 PolicyLike: TypeAlias = Any
@@ -44,8 +47,18 @@ def interpret(policy: PolicyLike, task: Task, method: str = "") -> Shape | Polic
     return as_policy(policy, task)
 
 
-def fresh(shape: Shape, task: Task, seed: int) -> Start:
-    network = network_for(shape, task)
+def starting_units(task: Task) -> Units | None:
+    """For a new network, whose outputs start at zero: about the action that holds a robot's pose, or a plant steady."""
+    if hasattr(task, "servo_units"):
+        return task.servo_units()  # type: ignore[no-any-return]
+    if not isinstance(task, Plant) or task.natural_scales() or not is_users_plant(plant := task.fastest(False)):
+        return None
+    middle, scale = task.actions.units()
+    return Units.of(middle + scale * steady, scale) if (steady := steady_output(plant)).any() else None
+
+
+def fresh(shape: Shape, task: Task, seed: int, units: Units | None = None) -> Start:
+    network = network_for(shape, task, units)
     weights = network.initial(seeds.generator(seed, seeds.Purpose.START))
     if scales := task.natural_scales():
         earlier = [*scales] * (shape.history - 1)

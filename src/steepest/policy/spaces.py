@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -233,6 +233,17 @@ def _check_choices(leaf: Space, flat: Array) -> None:
 
 def is_one_hot(leaf: Space) -> bool:
     return leaf.kind in ("Discrete", "MultiDiscrete")
+
+
+class Units(NamedTuple):
+    """Of a network's continuous outputs: action = offset + scale * output, clipped to the bounds."""
+
+    offset: tuple[float, ...]
+    scale: tuple[float, ...]
+
+    @classmethod
+    def of(cls, offset: Any, scale: Any) -> Self:
+        return cls(*map(tuple, np.asarray_chkfinite([offset, scale], float).tolist()))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,13 +12,14 @@ from steepest.policy.actors.network import Network
 from steepest.policy.loading import load
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import Linear, Shape
+from steepest.policy.spaces import Units
 from steepest.tasks.base import Task
 
 
-def network_for(shape: Shape, task: Task) -> Network:
-    scales = task.natural_scales()
-    action_scale = tuple(scales[1].tolist()) if scales else None
-    return Network.of(shape, task.observations, task.actions, not scales, action_scale)
+def network_for(shape: Shape, task: Task, units: Units | None = None) -> Network:
+    if scales := task.natural_scales():
+        units = Units.of(task.actions.units()[0], scales[1])
+    return Network.of(shape, task.observations, task.actions, not scales, units)
 
 
 def as_policy(given: Any, task: Task) -> Policy:

@@ -10,7 +10,7 @@ import numpy as np
 
 from steepest.core.errors import SteepestError
 from steepest.core.trees import Array, Namespace
-from steepest.policy.spaces import Actions, Observations
+from steepest.policy.spaces import Actions, Observations, Units
 
 
 class Weights(NamedTuple):
@@ -40,7 +40,7 @@ class Actor(abc.ABC):
     history: int = 1
     bias: bool = False
     products: bool = False
-    action_scale: tuple[float, ...] | None = None  # Replaces the scale that the bounds would give.
+    action_units: Units | None = None  # Replaces those that the bounds would give.
 
     def bind(self, xp: Namespace, weights: Weights) -> Any:
         return weights.params
@@ -116,8 +116,7 @@ class Actor(abc.ABC):
     def units(self) -> tuple[Array, Array, Array, Array]:
         """(offset, scale, low, high) of each element of the flat action, as rows. The offset is the resting action."""
         actions = self.actions
-        offset, scale = actions.units()
-        parts = (offset, self.action_scale or scale, actions.low, actions.high)
+        parts = (*(self.action_units or actions.units()), actions.low, actions.high)
         for_indices = (0, 1, 0, np.inf)
         rows = [np.append(part, [rest] * len(actions.logits)) for part, rest in zip(parts, for_indices, strict=True)]
         offset, scale, low, high = np.array(rows, actions.dtype)[:, None]

@@ -15,7 +15,7 @@ from steepest.core.trees import Array, Namespace
 from steepest.policy import distributions
 from steepest.policy.actors.base import Actor, Weights
 from steepest.policy.shapes import Shape, from_json
-from steepest.policy.spaces import Actions, Observations
+from steepest.policy.spaces import Actions, Observations, Units
 
 INPUT_LIMIT = 10.0
 """Unless a policy is linear, its normalised inputs are clipped to this many standard deviations."""
@@ -47,26 +47,27 @@ class Network(Actor):
     hidden: tuple[int, ...] = ()
     history: int = 1
     bias: bool = True
-    action_scale: tuple[float, ...] | None = None
+    action_units: Units | None = None
     products: bool = False
 
     @classmethod
-    def of(
-        cls, shape: Shape, observations: Observations, actions: Actions, bias: bool, scale: tuple[float, ...] | None
-    ) -> Self:
-        return cls(observations, actions, shape.hidden, shape.history, bias, scale, shape.products)
+    def of(cls, shape: Shape, observations: Observations, actions: Actions, bias: bool, units: Units | None) -> Self:
+        return cls(observations, actions, shape.hidden, shape.history, bias, units, shape.products)
 
     @classmethod
     def from_json(cls, stored: Any, observations: Observations, actions: Actions, path: Path, controller: Any) -> Self:
         if controller is not None:
             raise SteepestError(f"{path} holds a network, which takes no `controller`.")
-        scale = None if stored["action_scale"] is None else tuple(map(float, stored["action_scale"]))
-        if len(actions.low) != actions.continuous or (scale and len(scale) != actions.continuous):
+        given = stored.get("action_units") or (stored["action_scale"] and (actions.units()[0], stored["action_scale"]))
+        units = Units.of(*given) if given else None
+        if len(actions.low) != actions.continuous or (units and len(units.scale) != actions.continuous):
             raise ValueError("its actions' bounds and scale do not fit their space")
-        return cls.of(from_json(stored), observations, actions, bool(stored["bias"]), scale)
+        return cls.of(from_json(stored), observations, actions, bool(stored["bias"]), units)
 
     def to_json(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("hidden", "history", "bias", "action_scale", "products")}
+        """With units of its own it has no "action_scale", so a release that would misread them refuses the file."""
+        units = {"action_units": self.action_units} if self.action_units else {"action_scale": None}
+        return {name: getattr(self, name) for name in ("hidden", "history", "bias", "products")} | units
 
     def __post_init__(self) -> None:
         if self.size > MAX_PARAMETERS:

@@ -15,6 +15,7 @@ from steepest.core.trees import Array
 from steepest.tasks.base import ArraySimulations, Step
 from steepest.tasks.mujoco.model import has_hidden_state, is_disabled, lookup, mujoco, refuse_python_callbacks
 from steepest.tasks.mujoco.randomisation import Randomiser
+from steepest.tasks.mujoco.servos import set_points
 
 batches: Any = import_extra("mujoco.batch", "MuJoCo 4.2 or later", "mujoco")
 
@@ -30,6 +31,7 @@ _FAULTS = {
 }
 # Counters that split an episode's seed. A step's own draws count upward from _STEPS.
 _RANDOMISE, _BIAS, _PUSH, _STEPS = np.arange(4, dtype=np.uint64)[:, None]
+_OWN = {"rate": "track", "command": "command"}  # What a `Sim` shows besides MuJoCo's fields, and what gives it.
 _VELOCITIES = int(mujoco.mjtStage.mjSTAGE_VEL)
 # Fields that a step leaves for mj_rnePostConstraint and for mj_subtreeVel to fill.
 _FORCES, _MOMENTA = ("cacc", "cfrc_int", "cfrc_ext"), ("subtree_linvel", "subtree_angmom")
@@ -65,6 +67,8 @@ class Sim:
     """
 
     rate: Array
+    command: Any
+    command_rows: Array
 
     def __init__(self, batch: Any, randomised: bool) -> None:
         self._batch, self.model, self._randomised = batch, batch.model, randomised
@@ -78,8 +82,8 @@ class Sim:
             found: Any = functools.cache(functools.partial(_Named, self, name))
         elif name in batches.DATA_FIELDS:
             found = self._bind(name)
-        elif name == "rate":
-            raise SteepestError("sim.rate needs the MujocoTask's `track` function.")
+        elif name in _OWN:
+            raise SteepestError(f"sim.{name} needs the MujocoTask's `{_OWN[name]}` argument.")
         else:
             raise unknown("MuJoCo field", name, batches.DATA_FIELDS)
         setattr(self, name, found)
@@ -172,6 +176,11 @@ class MujocoSimulations(ArraySimulations):
             "time": np.zeros(count, np.uint64),
             "queue": np.zeros((count, task.delay, task.model.nu)),
         }
+        self.sim.command_rows = np.zeros((count, 0))
+        if task.commands:
+            self.state["command"] = self.sim.command_rows = np.tile(task.commands.draw(0), (count, 1))
+            self.sim.command = task.commands.view(self.state["command"])
+        self._lengths = self._batch.bind("actuator_length") if task.delay and task.servos.any() else None
         self._randomise(self._everyone)  # Before any view of the model is taken, or it would show nominal values.
         self._bind_fields()
 
@@ -192,14 +201,16 @@ class MujocoSimulations(ArraySimulations):
         if self._errors:
             self._errors = {slot: message for slot, message in self._errors.items() if slot not in slots}
         batch.reset(slots, stage=0)
-        if task.reset:
+        if task.reset or task.commands:
             data = self.sim.scratch
             for slot, seed in zip(slots.tolist(), episode_seeds.tolist(), strict=True):
-                mujoco.mj_resetData(task.model, data)
-                task.reset(data, np.random.default_rng(seed))
+                self.sim.command_rows[slot] = task.begin(data, seed)
                 mujoco.mj_getState(task.model, data, batch.state[slot], mujoco.mjtState.mjSTATE_INTEGRATION)
-        state["queue"][slots] = self._controls[slots, None]
         batch.forward(slots)
+        waiting = self._controls[slots]
+        if self._lengths is not None:  # Until the first action arrives, servos that were given no control hold still.
+            waiting = np.where(task.servos & (waiting == 0), set_points(task.model, self._lengths[slots]), waiting)
+        state["queue"][slots] = waiting[:, None]
         self.sim.fill_forces(slots)
         self.sim.fill_momenta(slots)
         if "cfrc_ext" in self.sim.forces and not task.refresh:  # As in Gymnasium's tasks.
@@ -258,7 +269,8 @@ class MujocoSimulations(ArraySimulations):
         return _FAULTS[min(_FAULTS) + counts.argmax()] if counts.any() else self._errors.get(slot)
 
     def true_states(self) -> dict[str, Array]:
-        return {"qpos": self.sim.qpos.copy(), "qvel": self.sim.qvel.copy()}
+        command = {"command": self.sim.command_rows.copy()} if self._task.commands else {}
+        return {"qpos": self.sim.qpos.copy(), "qvel": self.sim.qvel.copy(), **command}
 
     def _measure(self, actions: Array) -> Step:
         task, sim = self._task, self.sim
@@ -296,7 +308,8 @@ class MujocoSimulations(ArraySimulations):
         return observation
 
     def _join(self, seen: Any) -> Array:
-        parts = seen.values() if isinstance(seen, Mapping) else seen if isinstance(seen, list | tuple) else [seen]
+        given = seen.values() if isinstance(seen, Mapping) else seen if isinstance(seen, list | tuple) else [seen]
+        parts = [leaf for part in given for leaf in (part.values() if isinstance(part, Mapping) else [part])]
         if any(np.shape(part)[:1] != (self._count,) for part in parts):
             raise mixing("observe")
         return np.concatenate([np.reshape(part, (self._count, -1)) for part in parts], axis=1, dtype=float)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,8 +14,9 @@ from gymnasium import spaces
 from steepest.core import seeds
 from steepest.core.errors import SteepestError, finite_number, unknown, whole_number
 from steepest.core.trees import Array
-from steepest.policy.spaces import element_names
+from steepest.policy.spaces import Units, element_names
 from steepest.tasks.base import MAX_HORIZON, Simulations, Task, Termination, checked_termination
+from steepest.tasks.mujoco.commands import UNNAMED, CommandLike, Commands
 from steepest.tasks.mujoco.model import (
     control_names,
     control_space,
@@ -28,6 +30,7 @@ from steepest.tasks.mujoco.model import (
     sensor_columns,
 )
 from steepest.tasks.mujoco.randomisation import Randomiser
+from steepest.tasks.mujoco.servos import servo_controls, servo_units
 from steepest.tasks.mujoco.simulations import MujocoSimulations, Push, Sim, mixing
 
 PerInput: TypeAlias = float | Sequence[float] | Mapping[str, float]
@@ -43,6 +46,9 @@ class MujocoTask(Task):
     number of the model's time steps.
 
     Args:
+        command: What each episode asks of the robot: {name: (low, high)} for uniform draws, or `command(rng)` giving
+            an array or a dict. The functions read it as `sim.command`, and `reset` by a parameter named `command`.
+            Unless `observe` is a function, it ends the observation. See also `commanded`.
         track: `track(sim)` gives a quantity whose change per second over each step is `sim.rate`.
         randomize: {field: (low, high)}, a range of factors drawn for each episode and each object. A field
             is "mass", "friction", "frictionloss", "gain" or "damping"; "mass:NAME" picks one object.
@@ -65,9 +71,10 @@ class MujocoTask(Task):
         reward: Callable[[Sim, Array], Array],
         observe: Callable[[Sim], Any] | Sequence[str] | None = None,
         terminated: Callable[[Sim], Array] | None = None,
-        reset: Callable[[Any, np.random.Generator], None] | str | None = None,
+        reset: Callable[..., None] | str | None = None,
         dt: float | None = None,
         horizon: int = 1000,
+        command: CommandLike | None = None,
         track: Callable[[Sim], Array] | None = None,
         randomize: Mapping[str, tuple[float, float]] | None = None,
         noise: PerInput = 0.0,
@@ -88,6 +95,9 @@ class MujocoTask(Task):
             raise SteepestError(f'push must be a Push, such as Push("torso", force=5.0), not {push!r}.')
         self.reward, self.terminated, self.reset, self.track = reward, terminated, reset, track
         self.randomize, self.push, self.refresh = dict(randomize or {}), push, refresh
+        self.command: Any = command
+        self.commands = None if command is None else Commands(command)
+        self._reset_takes_command = bool(reset and self.commands and "command" in inspect.signature(reset).parameters)
         self.horizon = whole_number("horizon", horizon, most=MAX_HORIZON)
         self.delay = whole_number("delay (in control steps)", delay, least=0, most=1000)
         self.termination, self.termination_assumed = checked_termination(termination or "failure"), not termination
@@ -95,14 +105,19 @@ class MujocoTask(Task):
         self.dt: float = self.substeps * self.model.opt.timestep
         self.action_space = control_space(self.model)
         self.action_names = control_names(self.model)
+        self.servos = servo_controls(self.model)
+        self._units: dict[bool, Units] = {}
+        joints = (*joint_state_names(self.model, "qpos"), *joint_state_names(self.model, "qvel"))
+        commanded = self.commands.names if self.commands else ()
+        self.state_names = (*joints, *commanded)
         self.observe: Callable[[Sim], Any] = _joint_state
         if callable(observe):
             self.observe = observe
         elif observe is None:
-            self.observation_names = (*joint_state_names(self.model, "qpos"), *joint_state_names(self.model, "qvel"))
+            self.observation_names = self.state_names
         else:
             columns, names = sensor_columns(self.model, [observe] if isinstance(observe, str) else list(observe))
-            self.observe, self.observation_names = functools.partial(_sensors, columns), tuple(names)
+            self.observe, self.observation_names = functools.partial(_sensors, columns), (*names, *commanded)
         self.noise = self.bias = None
         self.persistent = True  # Whether each simulation keeps an MjData of its own.
         size = self._rehearse()
@@ -112,10 +127,40 @@ class MujocoTask(Task):
     def simulations(self, count: int, threads: int) -> Simulations:
         return MujocoSimulations(self, count, threads)
 
-    def scaled(self, field: str, factor: float) -> Self:
-        """This task with a field such as "mass" or "gain:left" fixed at `factor` times the model's value."""
+    def begin(self, data: Any, seed: int) -> Array:
+        """Put an episode's start in `data`, and return its command as a row."""
+        row = self.commands.draw(seed) if self.commands else np.zeros(0)
+        mujoco.mj_resetData(self.model, data)
+        if self.reset:
+            more = {"command": self.commands.view(row)} if self.commands and self._reset_takes_command else {}
+            self.reset(data, np.random.default_rng(seed), **more)
+        return row
+
+    def servo_units(self) -> Units | None:
+        """For a new network, if the model has position servos. A cap on episodes leaves none for the trial."""
+        if self.servos.any() and self.is_rationed not in self._units:
+            self._units[self.is_rationed] = servo_units(self, may_play=not self.is_rationed)
+        return self._units.get(self.is_rationed)
+
+    def commanded(self, command: Any = None, /, **parts: Any) -> Self:
+        """This task with the same command in every episode, or with the named parts of it fixed."""
+        if not self.commands:
+            raise SteepestError('This MujocoTask has no command to fix. Give it one, as command={"speed": (0, 1)}.')
+        whole = {} if command is None else command if isinstance(command, Mapping) else {UNNAMED: command}
         task = copy.copy(self)
-        task.randomize = self.randomize | {field: (factor, factor)}
+        task.commands, task._units = self.commands.fixing({**whole, **parts}), {}
+        task.command = (self.command, task.commands.fixed)  # Its identity.
+        return task
+
+    def scaled(self, field: str, factor: float) -> Self:
+        """This task with a field such as "mass" or "gain:left" fixed at `factor` times the model's value.
+
+        For "command" or "command:NAME", `factor` is the value itself.
+        """
+        if (parts := field.partition(":"))[0] == "command":
+            return self.commanded({parts[2] or UNNAMED: factor})
+        task = copy.copy(self)
+        task.randomize, task._units = self.randomize | {field: (factor, factor)}, {}
         Randomiser(task.model, task.randomize)  # Refuses a bad factor before a sweep plays any episode.
         return task
 
@@ -148,7 +193,8 @@ class MujocoTask(Task):
         keeps_state = has_hidden_state(self.model) or self.model.nplugin
         self.persistent = bool(self.refresh or sim.forces or sim.momenta or keeps_state)
         if isinstance(seen := self.observe(sim), Mapping):
-            parts = (element_names(name, np.size(rows[0])) for name, rows in seen.items())
+            named = (rows.items() if isinstance(rows, Mapping) else [(name, rows)] for name, rows in seen.items())
+            parts = (element_names(name, np.size(rows[0])) for each in named for name, rows in each)
             self.observation_names = tuple(name for part in parts for name in part)
         return int(results[0][0].shape[-1])
 
@@ -177,8 +223,8 @@ def _from_keyframe(index: int, data: Any, rng: np.random.Generator) -> None:
 
 
 def _joint_state(sim: Sim) -> Array:
-    return np.concatenate([sim.qpos, sim.qvel], axis=1)
+    return np.concatenate([sim.qpos, sim.qvel, sim.command_rows], axis=1)
 
 
 def _sensors(columns: Array, sim: Sim) -> Array:
-    return sim.sensordata[:, columns]
+    return np.concatenate([sim.sensordata[:, columns], sim.command_rows], axis=1)
