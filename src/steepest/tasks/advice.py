@@ -50,7 +50,7 @@ _ROBOT = """A robot's model is not yet a task: it has no reward. Write this as r
 
 def for_object(given: Any) -> str | None:
     kind = given if isinstance(given, type) else type(given)
-    if issubclass(kind, gymnasium.Env):
+    if issubclass(kind, gymnasium.Env) or hasattr(kind, "action_spec"):
         return None
     if issubclass(kind, gymnasium.vector.VectorEnv) or hasattr(given, "num_envs"):
         return "Pass one environment, not a vector environment: Steepest makes its own copies."
@@ -60,8 +60,6 @@ def for_object(given: Any) -> str | None:
         return "A robot's model needs a reward: use MujocoTask(model, reward=lambda sim, action: -sim.qpos[:, 0] ** 2)."
     if hasattr(given, "possible_agents"):
         return "Steepest trains one agent. Wrap this in a gymnasium.Env whose action holds every agent's."
-    if hasattr(given, "action_spec"):
-        return "For a dm_env, pip install shimmy and pass: lambda: shimmy.DmControlCompatibilityV0(make_env())"
     if hasattr(given, "reset") and hasattr(given, "step"):
         core = kind if given is kind else type(getattr(given, "unwrapped", given))
         return _PORT.format(name=core.__name__)

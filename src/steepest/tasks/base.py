@@ -33,6 +33,18 @@ class Step(NamedTuple):
     truncated: Array | None = None  # Beyond the horizon, which rollouts enforce themselves.
     info: dict[str, Array] | None = None  # Named numbers, NaN for a slot that gave none. Only under `reports`.
 
+    def then(self, later: "Step", going: Array) -> "Step":
+        """This step and the next as one. Only the slots in the mask `going` took the next."""
+
+        def latest(old: Array, new: Array) -> Array:
+            return np.where(going.reshape(-1, *[1] * (new.ndim - 1)), new, old)
+
+        info = later.info and {
+            name: latest((self.info or {}).get(name, np.nan), new) for name, new in later.info.items()
+        }
+        observation, terminated = latest(self.observation, later.observation), latest(self.terminated, later.terminated)
+        return Step(observation, latest(self.reward, self.reward + later.reward), terminated, None, info)
+
 
 class Traits(NamedTuple):
     """What rollouts may rely on. For the user's own simulator, it is established by trial."""
@@ -119,6 +131,8 @@ class Task(abc.ABC):
     label: str
     origin = Origin()
     dt: float | None = None
+    action_repeat = 1  # `dt` and `horizon` allow for it.
+    unheld: "Task | None" = None  # The same task without its action repeat, if it has one.
     observation_names: tuple[str, ...] = ()
     action_names: tuple[str, ...] = ()
     termination: Termination = "neutral"
@@ -183,6 +197,10 @@ class Task(abc.ABC):
         """This task in a form whose steps give their `info`."""
         return self
 
+    def holding(self, repeat: int) -> "Task | None":
+        """This task with an action repeat, if it has a way of its own to hold actions."""
+        return None
+
     def skip(self, episodes: int) -> None:  # noqa: B027 (a seed decides most tasks' episodes)
         """Go on from where `episodes_begun` once stood, so that a resumed run meets none of its episodes again."""
 
@@ -221,12 +239,18 @@ class Task(abc.ABC):
             )
         return notes
 
+    def facts(self) -> dict[str, Any]:
+        return dict(identify(self)["facts"])
+
     def identity(self) -> dict[str, Any]:
-        return identify(self)
+        return self._naming() | {"facts": {"its action repeat": self.action_repeat} | self.facts()}
+
+    def _naming(self) -> dict[str, Any]:
+        return naming(self) | {"action_repeat": self.action_repeat}
 
     def about(self) -> dict[str, Any]:
         return {
-            "task": naming(self),
+            "task": self._naming(),
             "dt": self.dt,
             "observation_names": list(self.observation_names),
             "action_names": list(self.action_names),

@@ -15,17 +15,21 @@ from typing import Any, TypeAlias
 import gymnasium
 
 from steepest.core.errors import SteepestError, missing_extra, unknown, whole_number
+from steepest.policy.loading import load
+from steepest.policy.policy import FILE_NAME, Policy
 from steepest.tasks import advice
 from steepest.tasks.base import MAX_HORIZON, Origin, Task
 from steepest.tasks.facts import digest
-from steepest.tasks.gym import copying
+from steepest.tasks.gym import copying, dm
 from steepest.tasks.gym.global_random import make_repeatably
 from steepest.tasks.gym.simulations import layers
+from steepest.tasks.repeat import held
 from steepest.tasks.twins.task import GymnasiumTask
 
 TaskLike: TypeAlias = Any
 """A name, a path, a `Task`, a `gymnasium.Env`, or a function that makes a task or an environment."""
 
+REPEAT = "action_repeat"
 BUILT_IN = ("lqr/double-integrator", "lqr/laplacian")
 SYSTEM_FILES = (".toml", ".npz", ".mat")
 
@@ -35,30 +39,50 @@ class FileOrigin(Origin):
     files: Mapping[str, tuple[Path, str]] = dataclasses.field(default_factory=dict)  # It grows as they are imported.
 
 
-def resolve(task: TaskLike, args: Mapping[str, Any] | None = None) -> Task:
+def resolve(task: TaskLike, args: Mapping[str, Any] | None = None, policy: Any = None) -> Task:
+    """A trained `policy` brings its action repeat, unless one is given."""
+    given = dict(args or {})
+    is_said = REPEAT in given or (isinstance(task, Task) and (task.action_repeat > 1 or REPEAT in task.origin.args))
+    if not is_said and (repeat := repeat_of(policy)) != 1:
+        given[REPEAT] = repeat
     with _no_mujoco_log():
-        given = dict(args or {})
         return _from_name(str(task), given) if isinstance(task, str | Path) else _from_object(task, given)
 
 
+def repeat_of(policy: Any) -> Any:
+    """What a policy, or the one at a path, was trained with; 1 for anything else."""
+    if isinstance(policy, str | Path) and (Path(policy).is_file() or Path(policy, FILE_NAME).is_file()):
+        policy = load(policy)
+    trained_on = policy.about.get("task") if isinstance(policy, Policy) else None
+    return trained_on.get(REPEAT, 1) if isinstance(trained_on, dict) else 1
+
+
+def _split(args: dict[str, Any], maker: Any = None) -> tuple[dict[str, Any], Any]:
+    """The arguments for whatever makes a task, and the action repeat. A maker that has such an argument keeps it."""
+    if REPEAT not in args or (maker and REPEAT in inspect.signature(maker).parameters):
+        return args, 1
+    return {name: value for name, value in args.items() if name != REPEAT}, args[REPEAT]
+
+
 def _from_name(name: str, args: dict[str, Any]) -> Task:
-    origin = Origin(name, args)
+    origin, (own, repeat) = Origin(name, args), _split(args)
     if name.startswith("lqr/") or name.lower().endswith(SYSTEM_FILES):
         from steepest.tasks.linear import sources as linear_sources
 
-        resolved: Task = linear_sources.from_name(name, args)
+        resolved: Task = held(linear_sources.from_name(name, own), repeat)
     elif name.lower().endswith(".json"):
         from steepest.tasks.loop.task import Loop
 
-        _check_arguments(Loop, args | {"model": name})
-        resolved = Loop(name, **args)
+        _check_arguments(Loop, own | {"model": name})
+        resolved = held(Loop(name, **own), repeat)
     elif ".py:" in name or name.endswith(".py"):
         named, run = _run_named(name, for_task=True)
         resolved = _from_object(named, args, run)
         origin = FileOrigin(name, args, digest(Path(name.rpartition(":")[0]).read_bytes()), run.files)
     else:
         resolved = _from_id(name, args)
-    resolved.origin, resolved.label = origin, name
+    for each in filter(None, (resolved, resolved.unheld)):
+        each.origin, each.label = origin, name
     return resolved
 
 
@@ -116,10 +140,12 @@ def _no_mujoco_log() -> Iterator[None]:
 
 
 def _from_object(task: Any, args: dict[str, Any], run: Any = None) -> Task:
-    if isinstance(task, Task | gymnasium.Env):
-        if args:
-            raise SteepestError(f"This task is already built, so it cannot take the arguments {sorted(args)}.")
-        return task if isinstance(task, Task) else GymnasiumTask(task, copying.copier(task))
+    if isinstance(task := _adapted(task), Task | gymnasium.Env):
+        own, repeat = _split(args)
+        if own:
+            raise SteepestError(f"This task is already built, so it cannot take the arguments {sorted(own)}.")
+        built = task if isinstance(task, Task) else GymnasiumTask(task, copying.copier(task))
+        return held(built, repeat) if args else built
     if hasattr(task, "transfers") or (hasattr(task, "poles") and not hasattr(task, "A")):
         raise SteepestError(
             "A model is not yet a task. Close a loop around it: steepest.Loop(model, limits=(low, high))."
@@ -131,19 +157,24 @@ def _from_object(task: Any, args: dict[str, Any], run: Any = None) -> Task:
             "A task is a Gymnasium id or environment, a LinearSystem, a Plant, a MujocoTask, or a function "
             f"that makes one; not a {type(task).__name__}."
         )
+    args, repeat = _split(args, task)
     limit = None if "max_episode_steps" in inspect.signature(task).parameters else args.get("max_episode_steps")
     own = {key: value for key, value in args.items() if key != "max_episode_steps" or limit is None}
     _check_arguments(task, own)
     make = functools.partial(_limited, task, own, limit)
     make = functools.partial(run.call, make) if run else make
     made = make_repeatably(make)
-    if isinstance(made, gymnasium.Env):
-        return GymnasiumTask(made, make, owned=True)
-    return _from_object(made, {})
+    return held(
+        GymnasiumTask(made, make, owned=True) if isinstance(made, gymnasium.Env) else _from_object(made, {}), repeat
+    )
+
+
+def _adapted(given: Any) -> Any:
+    return dm.adapt(given) if dm.is_dm_env(given) else given
 
 
 def _limited(make: Callable[..., Any], args: dict[str, Any], limit: int | None) -> Any:
-    made = make(**args)
+    made = _adapted(make(**args))
     if limit is None:
         return made
     if not isinstance(made, gymnasium.Env):
@@ -177,10 +208,11 @@ def _from_id(name: str, args: dict[str, Any]) -> Task:
     try:
         if isinstance(spec.entry_point, str):
             spec.entry_point = gymnasium.envs.registration.load_env_creator(spec.entry_point)
+        args, repeat = _split(args, spec.entry_point)
         own = {key: value for key, value in args.items() if key != "max_episode_steps"}
         _check_arguments(spec.entry_point, spec.kwargs | own)
         make = functools.partial(gymnasium.make, spec, disable_env_checker=True, **args)
-        return GymnasiumTask(make_repeatably(make), make, owned=True)
+        return held(GymnasiumTask(make_repeatably(make), make, owned=True), repeat)
     except gymnasium.error.DependencyNotInstalled as error:
         raise missing_extra(name, "box2d") if "box2d" in entry else SteepestError(str(error)) from error
     except ImportError as error:  # Gymnasium keeps some retired ids, which only say where they went.
@@ -199,7 +231,7 @@ def _check_arguments(function: Any, args: Mapping[str, Any]) -> None:
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signatures[-1].parameters.values()):
         known = [parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
         for name in args.keys() - set(known):
-            raise unknown("task argument", name, [*known, "max_episode_steps"])
+            raise unknown("task argument", name, [*known, "max_episode_steps", REPEAT])
     for parameter in parameters:
         if isinstance(parameter.default, bool | float) and isinstance(args.get(parameter.name), str):
             raise SteepestError(

@@ -4,9 +4,11 @@ import contextlib
 import functools
 import importlib
 import inspect
+import math
 import sys
 import weakref
 from collections.abc import Callable
+from copy import copy as shallow_copy
 from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium
@@ -17,6 +19,7 @@ from steepest.core.errors import SteepestError, whole_number
 from steepest.policy.spaces import Observations, Space
 from steepest.tasks.base import MAX_HORIZON, Simulations, Task, Traits
 from steepest.tasks.gym import copying, global_random
+from steepest.tasks.gym.dm import DmEnvironment
 from steepest.tasks.gym.global_random import make_repeatably
 from steepest.tasks.gym.probing import Probe
 from steepest.tasks.gym.simulations import Environments, Handling, layers
@@ -53,24 +56,21 @@ class EnvironmentTask(Task):
         self.env, self.make, self._owned = env, make, owned
         self._uses_mujoco = "mujoco" in sys.modules
         self.observation_space, self.action_space = env.observation_space, env.action_space
-        self.label = env.spec.id if env.spec else type(env.unwrapped).__name__
+        core = env.unwrapped
+        self.label = env.spec.id if env.spec else core.label if isinstance(core, DmEnvironment) else type(core).__name__
         for layer in layers(env):
             if isinstance(layer, wrappers.NormalizeObservation | wrappers.NormalizeReward):
                 raise SteepestError(
                     f"Remove the {type(layer).__name__} wrapper: its statistics would not be part of the "
                     "policy. Steepest's built-in normaliser already scales observations and rewards."
                 )
-        limits = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, wrappers.TimeLimit)]
-        limit = min(limits, default=limit)
-        self.declared_limit = None if limit is None else whole_number("The time limit", limit, most=MAX_HORIZON)
-        period = getattr(env.unwrapped, "dt", None)
-        self.dt = float(period) if isinstance(period, float) else None
+        self.dt, self.declared_limit = _timing(env, core.time_limit if isinstance(core, DmEnvironment) else limit)
 
     @functools.cached_property
     def is_stock(self) -> bool:
         """Whether it is all Gymnasium's own code, which is known to follow its seed and to leave time to TimeLimit."""
-        *outer, _ = layers(self.env)
-        return all(type(layer) in TRANSPARENT for layer in outer) and not any(map(_is_patched, layers(self.env)))
+        own = [layer for layer in layers(self.env) if type(layer) is not HeldEnvironment]
+        return all(type(layer) in TRANSPARENT for layer in own[:-1]) and not any(map(_is_patched, own))
 
     @functools.cached_property
     def findings(self) -> Findings:
@@ -101,7 +101,7 @@ class EnvironmentTask(Task):
     def __getstate__(self) -> dict[str, Any]:
         if "mujoco" in sys.modules and importlib.import_module("steepest.tasks.mujoco.model").python_callbacks():
             raise SteepestError("MuJoCo's callbacks belong to this process, and another would run without them.")
-        dropped = ("env", "_twin", "overhead_steps") if self.make else ("_twin", "overhead_steps")
+        dropped = ["_twin", "overhead_steps", "unheld", *["env"] * bool(self.make)]
         state = {"findings": self.findings} | vars(self)
         return {name: value for name, value in state.items() if name not in dropped}
 
@@ -127,6 +127,12 @@ class EnvironmentTask(Task):
     def simulations(self, count: int, threads: int) -> Simulations:
         envs, are_new = self.environments(count)
         return Environments(envs, self.observations, self.actions, are_new, self.findings.handling)
+
+    def holding(self, repeat: int) -> Task:
+        make = self.make and functools.partial(_make_held, self.make, repeat)
+        task = type(self)(HeldEnvironment(self.env, repeat), make)
+        task._owned = self._owned  # It is still closed through this task.
+        return task
 
     def skip(self, episodes: int) -> None:
         if not self.repeatable:
@@ -196,6 +202,38 @@ class EnvironmentTask(Task):
             weakref.finalize(self, copy.close)
         self.make = None
         return []
+
+
+class HeldEnvironment(wrappers.RepeatAction[Any, Any]):
+    """It also stops at a fault, and gives each step an action of its own, since some environments change theirs."""
+
+    def step(self, action: Any) -> Any:
+        env, total = self.env, 0.0
+        unseen = env.step_unseen if type(env) is DmEnvironment else env.step
+        for left in reversed(range(self.num_repeats)):
+            observation, reward, terminated, truncated, info = (unseen if left else env.step)(shallow_copy(action))
+            total += reward
+            if terminated or truncated or total != total:
+                break
+        return observation, total, terminated, truncated, info
+
+
+def _make_held(make: Callable[[], Env], repeat: int) -> Env:
+    return HeldEnvironment(make(), repeat)
+
+
+def _timing(env: Env, limit: int | None) -> tuple[float | None, int | None]:
+    """The control period and the time limit, as they are outside every wrapper."""
+    dt = getattr(env.unwrapped, "dt", None)
+    dt = float(dt) if isinstance(dt, float) else None
+    for layer in reversed([*layers(env)]):
+        if isinstance(layer, wrappers.TimeLimit):
+            limit = min(
+                limit or MAX_HORIZON, whole_number("The time limit", layer._max_episode_steps, most=MAX_HORIZON)
+            )
+        elif isinstance(layer, wrappers.RepeatAction):
+            dt, limit = dt and dt * layer.num_repeats, limit and math.ceil(limit / layer.num_repeats)
+    return dt, limit
 
 
 def _is_patched(layer: Any) -> bool:

@@ -4,7 +4,8 @@ import copy
 import functools
 
 from steepest.tasks.base import Task
-from steepest.tasks.gym.task import EnvironmentTask, Findings
+from steepest.tasks.gym.task import EnvironmentTask, Findings, HeldEnvironment
+from steepest.tasks.repeat import held
 
 
 class GymnasiumTask(EnvironmentTask):
@@ -28,6 +29,9 @@ class GymnasiumTask(EnvironmentTask):
         core = self.env.unwrapped
         if self._reports or not (self.is_stock and self.declared_limit) or core.render_mode == "human":
             return None
+        if isinstance(self.env, HeldEnvironment):
+            unheld = GymnasiumTask(self.env.env, None)._twin
+            return unheld and held(unheld, self.env.num_repeats)
         twin: Task | None = None
         if type(core).__module__.startswith("gymnasium.envs.mujoco."):
             from steepest.tasks.twins import mujoco_v5
