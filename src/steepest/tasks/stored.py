@@ -24,7 +24,7 @@ def from_record(identity: Mapping[str, Any], task: TaskLike, args: Mapping[str, 
     """
     identity = checked_identity(identity)
     name, stored = identity["name"], identity["args"]
-    if identity[REPEAT] != 1:
+    if identity.get(REPEAT, 1) != 1:
         args = {REPEAT: identity[REPEAT], **(args or {})}
     if task is not None and not (isinstance(task, str | Path) and _same_name(str(task), name)):
         return resolve(task, args)
@@ -45,7 +45,7 @@ def from_record(identity: Mapping[str, Any], task: TaskLike, args: Mapping[str, 
 
 def checked_identity(stored: Any) -> dict[str, Any]:
     """A stored task's identity with every field present, and each of the right type."""
-    blank: dict[str, Any] = {"label": "an unnamed task", "name": None, "args": {}, "source": "", REPEAT: 1}
+    blank: dict[str, Any] = {"label": "an unnamed task", "name": None, "args": {}, "source": ""}
     kinds: dict[str, Any] = {"label": str, "name": str | None, "args": dict, "source": str, "facts": dict}
     if not isinstance(stored, dict) or not all(isinstance(stored[name], kinds[name]) for name in kinds.keys() & stored):
         raise SteepestError("The stored description of the task is damaged.")

@@ -208,11 +208,12 @@ class HeldEnvironment(wrappers.RepeatAction[Any, Any]):
     """It also stops at a fault, and gives each step an action of its own, since some environments change theirs."""
 
     def step(self, action: Any) -> Any:
-        env, total = self.env, 0.0
+        env: Any = self.env
+        total = 0.0
         unseen = env.step_unseen if type(env) is DmEnvironment else env.step
         for left in reversed(range(self.num_repeats)):
             observation, reward, terminated, truncated, info = (unseen if left else env.step)(shallow_copy(action))
-            total += reward
+            total = total + reward
             if terminated or truncated or total != total:
                 break
         return observation, total, terminated, truncated, info
