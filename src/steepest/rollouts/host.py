@@ -18,8 +18,6 @@ from steepest.tasks.base import Simulations, Task, exit_named
 from steepest.tasks.gym import global_random
 from steepest.tasks.mujoco.timers import untimed
 
-_MAX_POOLS = 8
-
 
 class _Slots(NamedTuple):
     inputs: Array
@@ -42,8 +40,9 @@ class HostRollouts(Rollouts):
     def __init__(self, task: Task, threads: int, max_slots: int | None = None) -> None:
         self.task, self.path = task, task.path
         self._threads, self._max_slots = threads, max_slots or task.max_slots
-        self._pools: dict[Hashable, Simulations] = {}
+        self._pools: dict[Hashable, tuple[Simulations, int]] = {}  # With their numbers of slots.
         self._open: Simulations | None = None
+        self._opened = 0
 
     @exit_named()
     def start(self, actor: Actor, seeds: Array, ages: Array) -> None:
@@ -97,12 +96,12 @@ class HostRollouts(Rollouts):
         limit, rounds = limit or self.task.max_steps, []
         limit = limit if noise is None else min(limit, len(noise))
         with _stepping(actor):
-            simulations = self._pool((purpose, count), count)
+            simulations, capacity = self._pool(purpose, count)
             simulations.reports = info
             for first in range(0, len(seeds), count):
                 chosen = slice(first, first + count)
                 own_weights, own_noise = select(weights, noise, chosen)
-                stepper, options = Stepper(self.task, simulations, actor, count), (limit, own_noise, record, measure)
+                stepper, options = Stepper(self.task, simulations, actor, capacity), (limit, own_noise, record, measure)
                 rounds.append(play_round(self.task, stepper, actor, own_weights, seeds[chosen], *options))
         return join_episodes(rounds)
 
@@ -124,21 +123,26 @@ class HostRollouts(Rollouts):
         return all(simulations.restore(i, trees.branch(slot, "simulation")) for i, slot in enumerate(slots))
 
     def close(self) -> None:
-        for simulations in (*self._pools.values(), self._open):
+        for simulations in (*(pool for pool, _ in self._pools.values()), self._open):
             if simulations:
                 simulations.close()
         self._pools, self._open = {}, None
 
     def _open_slots(self, count: int) -> Simulations:
+        """Copies are used again, since one may take a tenth of a second to make, and many megabytes."""
+        if self._open and self.task.copyable and self._opened == count:
+            return self._open
         if self._open:
             self._open.close()
-        self._open = self.task.simulations(count, self._threads)
+        self._open, self._opened = self.task.simulations(count, self._threads), count
         return self._open
 
-    def _pool(self, key: Hashable, count: int) -> Simulations:
-        if key not in self._pools:
-            if len(self._pools) == _MAX_POOLS:
-                self._pools.pop(next(iter(self._pools))).close()
-            self._pools[key] = self.task.simulations(count, self._threads)
-        self._pools[key] = self._pools.pop(key)  # Most recently used last.
-        return self._pools[key]
+    def _pool(self, purpose: Hashable, count: int) -> tuple[Simulations, int]:
+        """One for each purpose, which at least doubles when it is too small."""
+        pool, capacity = self._pools.get(purpose, (None, 0))
+        if capacity < count:
+            if pool:
+                pool.close()
+            capacity = min(max(count, 2 * capacity), self._max_slots)
+            self._pools[purpose] = self.task.simulations(capacity, self._threads), capacity
+        return self._pools[purpose]

@@ -45,8 +45,7 @@ class ProcessRollouts(Rollouts):
     ) -> Episodes:
         hands = self._deal(len(seeds), wrap=self.task.max_slots)
         pieces = [select(weights, noise, hand) for hand in hands]
-        pool = (purpose, min(len(seeds), self.task.max_slots))  # The same environments as one process would use.
-        jobs = [(actor, own, seeds[hand], pool) for (own, _), hand in zip(pieces, hands, strict=True)]
+        jobs = [(actor, own, seeds[hand], purpose) for (own, _), hand in zip(pieces, hands, strict=True)]
         results = self._call("play", jobs, [options | {"noise": own} for _, own in pieces])
         return join_episodes(results, _undeal(hands))
 
