@@ -11,6 +11,7 @@ from probes import python
 
 import steepest
 from steepest.methods.search.surrogate import Process
+from steepest.tasks.rationing import examine
 
 BEGUN = []  # The actions of each episode.
 BEST = np.array([1.5, 0.6])
@@ -24,12 +25,12 @@ class Lag(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        BEGUN.append([])
-        self.t = 0
+        self.t, self.actions = 0, []
+        BEGUN.append(self.actions)
         return np.zeros(1), {}
 
     def step(self, action):
-        BEGUN[-1].append(tuple(action))
+        self.actions.append(tuple(action))
         self.t += 1
         cost = 1 + ((action - self.best) ** 2).sum()
         return np.array([self.t / 5]), -cost, False, self.t == 5, {"load": action.sum()}
@@ -85,6 +86,31 @@ def test_a_task_without_randomness_meets_each_policy_once_and_is_solved(tmp_path
     assert run.steps + run.evaluation_steps == sum(map(len, BEGUN)) and run.interval.low == run.score
     record = json.loads((tmp_path / "run.json").read_text())
     assert record["recipe"]["episodes"] == record["plan"]["episodes"] == 40 and "null" not in json.dumps(record["plan"])
+
+
+@pytest.mark.parametrize("method", ["auto", "ga", "surrogate"])
+def test_without_a_cap_too_each_policy_is_played_once(method):
+    BEGUN.clear()
+    run = steepest.train(Lag(), method, start(), steps=400 if method == "surrogate" else 3000, workers=1)
+    constant = [actions[0] for actions in BEGUN if len(actions) == 5 and len(set(actions)) == 1]
+    assert len(set(constant)) == len(constant) > 50 and run.score > -5.05
+    assert run.steps + run.evaluation_steps >= 5 * len(constant)
+
+
+@pytest.mark.parametrize("draws", ["reset", "step", "observe", None])
+def test_a_plant_is_random_if_a_key_reaches_a_result(draws):
+    def rare(name, key):
+        return 1.0 * (key[0] == 7) if name == draws else 0.0
+
+    plant = steepest.Plant(
+        lambda key: np.ones(1) + rare("reset", key),
+        lambda x, u, key: (x + u[0], rare("step", key) - x @ x, False),
+        Lag.action_space,
+        5,
+        lambda x, key: x + rare("observe", key),
+    )
+    examine(plant)
+    assert plant.is_deterministic == (draws is None)
 
 
 @pytest.mark.parametrize("kind", [Shifting, Rare, Gusty])

@@ -10,8 +10,8 @@ import numpy as np
 import steepest
 from steepest.core.errors import SteepestError, finite_number, whole_number
 from steepest.evaluation.margins import obstacle
-from steepest.evaluation.requirements import Specification
 from steepest.methods.declare import PYTHON_OBJECT, Method
+from steepest.methods.first_order.settings import BPTT
 from steepest.methods.on_policy.settings import OnPolicyMethod
 from steepest.methods.registry import Auto, settings_for
 from steepest.methods.search.settings import ARS, CMA, SearchMethod, Surrogate
@@ -143,7 +143,7 @@ def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
         start = recipe.start(stage.policy)
         if not start.actor.size:
             raise SteepestError("This Controller has no parameters to tune.")
-        settings = _rationed(stage.method, recipe) if cap else _with_scenarios(stage.method, specification, task)
+        settings = _with_scenarios(stage.method, recipe, task)
         settings = filled(settings, task, start, steps, recipe.target is not None)
         if cap and isinstance(settings, OnPolicyMethod):  # A young policy's episodes may be a tenth as long.
             most = {"batch": max(cap * min(task.horizon, 1000) // 100, 256), "slots": max(cap // 50, 1)}
@@ -193,15 +193,6 @@ def _sample(recipe: Recipe, share: int, least: int) -> int:
     return 1 if recipe.task.is_deterministic else int(np.clip(recipe.episodes // share, least, 64))
 
 
-def _rationed(method: Method, recipe: Recipe) -> Method:
-    """A search gets some 200 results to model, or 40 generations; a worst share needs several scenarios in each."""
-    if not isinstance(method, SearchMethod) or method.episodes:
-        return method
-    least = 1 if recipe.specification.objective.share == 1 else 3
-    episodes = _sample(recipe, 150 if isinstance(method, Surrogate) else 400, least)
-    return method.replace({"episodes": min(episodes, 8), "max_rounds": method.max_rounds or 1})
-
-
 def _capped(planned: Plan, recipe: Recipe, task: Task, method: Method, cost: int) -> Plan:
     """With the fewest checks that will do. `cost` is that of the first iteration, by `method`."""
     size, checks = _sample(recipe, 30, 3), planned.checks._replace(closing=_sample(recipe, 20, 4))
@@ -237,13 +228,20 @@ def _checks(recipe: Recipe, task: Task) -> Checks:
     )
 
 
-def _with_scenarios(method: Method, specification: Specification, task: Task) -> Method:
-    """Along a bound, returns differ little, and a worst share takes enough scenarios to have one."""
-    if not isinstance(method, SearchMethod) or method.episodes or not specification.needs_search:
+def _with_scenarios(method: Method, recipe: Recipe, task: Task) -> Method:
+    """Where the run, and not the task alone, says how many scenarios each candidate should meet."""
+    share = recipe.specification.objective.share
+    if isinstance(method, BPTT) and recipe.task.is_deterministic:
+        return method.replace({"episodes": method.episodes or 1})
+    if not isinstance(method, SearchMethod) or method.episodes:
         return method
-    least, most = (8, 64) if task.cheap else (2, 16)
-    episodes = int(np.clip(math.ceil(2 / (specification.objective.share or 1)), least, most))
-    return method.replace({"episodes": episodes, "max_rounds": method.max_rounds or 4})
+    if recipe.episodes or recipe.task.is_deterministic:  # Some 200 results to model, or 40 generations.
+        episodes = _sample(recipe, 150 if isinstance(method, Surrogate) else 400, 1 if share == 1 else 3)
+        return method.replace({"episodes": min(episodes, 8), "max_rounds": method.max_rounds or 1})
+    if recipe.specification.needs_search:  # Along a bound returns differ little, and a worst share needs members.
+        episodes = int(np.clip(math.ceil(2 / (share or 1)), *((8, 64) if task.cheap else (2, 16))))
+        return method.replace({"episodes": episodes, "max_rounds": method.max_rounds or 4})
+    return method
 
 
 def _step_cost(task: Task, method: Method, size: int) -> float:

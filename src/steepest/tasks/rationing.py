@@ -1,15 +1,17 @@
-"""Examining a task whose episodes are capped: as few trials as will do, and whether it has any randomness."""
+"""Whether a task has any randomness and, where its episodes are capped, as few trials of it as will do."""
 
 import ast
 import contextlib
 import inspect
 import itertools
+import math
 import re
 import textwrap
 from typing import Any
 
 import numpy as np
 
+from steepest.core import tracing
 from steepest.core.batch import OVERFLOW
 from steepest.core.errors import SteepestError, whole_number
 from steepest.core.trees import Array
@@ -25,26 +27,27 @@ _AMPLE = 2000  # Episodes that can spare the forty or so which show that copies 
 _PLANT_RESETS = 10  # At most, while finding that a plant cannot be compiled.
 _SEEDS = (2**31 - 1000, 2**31 - 997)
 _RANDOM = re.compile("seed|rand|rng|sample", re.IGNORECASE)
+_NEUTRAL = re.compile(r"gymnasium\.(core|utils|wrappers\.common)|typing")  # Modules that only pass a seed on.
 
 
-def ration(task: Task, episodes: Any, played: int = 0) -> None:
+def examine(task: Task, episodes: Any = None, played: int = 0) -> None:
     """Before anything else examines the task. Sets its `is_rationed`, `is_deterministic` and `trials`."""
-    left, core = whole_number("episodes", episodes) - played, task
-    task.is_rationed, task.trials = True, 0
+    task.is_rationed, task.trials, core = episodes is not None, 0, task
+    left = whole_number("episodes", episodes) - played if task.is_rationed else math.inf
     if isinstance(task, Plant):
-        functions = {task.reset: 0, task.step: 2} | ({task.observe: 1} if task.observe else {})
-        task.is_deterministic = not task.corners and not any(itertools.starmap(_may_be_random, functions.items()))
-        core, task.trials = task.fastest(allow_jax=False), _PLANT_RESETS * (not task.traceable)
+        task.is_deterministic = not (task.corners or _draws(task))
+        if task.traceable:
+            return
+        core, task.trials = task.fastest(allow_jax=False), _PLANT_RESETS
     if not isinstance(core, EnvironmentTask) or core.fastest(allow_jax=False) is not core:
         return
     if left < (least := task.trials + TRIALS + 3):
         raise SteepestError(too_few(episodes, played + least, played))
     if core is task:
-        kinds = {base for layer in layers(core.env) for base in type(layer).__mro__[:-1]}
-        own = [
-            base for base in kinds if not re.match(r"gymnasium\.(core|utils|wrappers\.common)|typing", base.__module__)
-        ]
-        task.is_deterministic = not any(map(_may_be_random, own))
+        kinds = (base for layer in layers(core.env) for base in type(layer).__mro__[:-1])
+        task.is_deterministic = not any(_may_be_random(kind) for kind in kinds if not _NEUTRAL.match(kind.__module__))
+    if not (task.is_rationed or task.is_deterministic):
+        return
     core.trials = task.trials
     with global_random.kept():
         findings, is_quiet = _brief_trial(core)
@@ -90,6 +93,26 @@ def _brief_trial(task: EnvironmentTask) -> tuple[Findings, bool]:
     lasting = tuple(path for path, found in held[1].items() if found is held[0].get(path))
     findings = Findings(space, traits, Handling(lasting, routed=routed, is_alone=True), own_limit or None)
     return findings, is_quiet and len(episodes[0]) > 1 and np.array_equal(episodes[0], episodes[1])
+
+
+def _draws(plant: Plant) -> bool:
+    """Whether its keys may reach its results: by its trace or, without one, by its source."""
+    if not plant.traceable:
+        keys = {plant.reset: 0, plant.step: 2} | ({plant.observe: 1} if plant.observe else {})
+        return any(itertools.starmap(_may_be_random, keys.items()))
+    import jax.numpy as jnp
+
+    def results(seed: Array, action: Array) -> Any:
+        begun = plant.begin(jnp, seed)
+        episode, *outcome = plant.advance(jnp, begun, action)
+        return begun.state, episode.state, plant.sight(jnp, episode), outcome
+
+    program = tracing.trace(results, np.uint64(0), random_moves(plant.actions, 0)[0, 0]).jaxpr
+    reached = {id(program.invars[0])}
+    for equation in program.eqns:
+        if reached.intersection(map(id, equation.invars)):
+            reached.update(map(id, equation.outvars))
+    return bool(reached.intersection(map(id, program.outvars)))
 
 
 def _may_be_random(code: Any, key: int | None = None) -> bool:

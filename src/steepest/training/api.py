@@ -24,7 +24,7 @@ from steepest.policy.policy import Policy
 from steepest.rollouts import Rollouts, open_rollouts
 from steepest.tasks.base import Task
 from steepest.tasks.facts import differences
-from steepest.tasks.rationing import ration
+from steepest.tasks.rationing import examine
 from steepest.tasks.resolve import TaskLike, resolve
 from steepest.tasks.stored import check_same_start, check_same_task, checked_identity, from_record
 from steepest.training import migration
@@ -195,10 +195,7 @@ def _recipe(
 
 def _specified(task: Task, episodes: Any, played: int, *asked: Any, **named: Any) -> Specification:
     """A cap must reach the task before anything examines it."""
-    if episodes is None:
-        task.is_rationed = False
-        return specify(task, *asked, **named)
-    ration(task, episodes, played)
+    examine(task, episodes, played)
     begun, specification = task.episodes_begun, specify(task, *asked, **named)
     own = specification.task
     own.trials, own.is_deterministic = own.trials + own.episodes_begun - begun, own.is_deterministic and not own.corners

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from steepest.core import seeds
+from steepest.core import seeds, trees
 from steepest.core.batch import Batch, Episodes
 from steepest.core.seeds import Purpose
 from steepest.core.trees import Array
@@ -25,6 +25,15 @@ _FEW = 16  # With a smaller validation set, a run cannot spare the episodes to v
 
 class Spent(Exception):
     """The episodes that were asked for would pass the limit, and were not begun."""
+
+
+def _one(episodes: Episodes, index: int) -> Episodes:
+    """The first of several takes all of their faults."""
+    row, steps = slice(index, index + 1), episodes.lengths[index]
+    whole = trees.map_leaves(lambda _, field: field[row], Episodes(*episodes[:6], info=episodes.info))
+    by_step = trees.map_leaves(lambda _, field: field[:steps, row].copy(), (episodes.trajectories, episodes.step_info))
+    faults = () if index else episodes.faults
+    return whole._replace(trajectories=by_step[0], step_info=by_step[1], faults=faults, states=episodes.states)
 
 
 class CountedRollouts(Rollouts):
@@ -74,25 +83,25 @@ class CountedRollouts(Rollouts):
             self.charge(len(seeds))
             return self._inner.play(actor, weights, seeds, purpose, **options)
         record, limit = self._records or options.get("record", False), options.get("limit") or self.task.max_steps
-        rows = [select(weights, None, index)[0] for index in np.arange(len(seeds))]
+        rows = (select(weights, None, index)[0] for index in np.arange(len(seeds)))
         keys = [
             (actor, digest(b"".join(map(np.ndarray.tobytes, row))), self.is_deterministic or str(seed), record)
             for row, seed in zip(rows, seeds, strict=True)
         ]
         known = {key: self._kept[key] for key in keys if key in self._kept and self._kept[key].steps <= limit}
-        self.charge(len({*keys} - known.keys()))
-        for key, row, seed in zip(keys, rows, seeds[:, None], strict=True):
-            if key in known:
-                self.overhead_steps -= known[key].steps  # Whoever asked counts them again.
-                continue
-            known[key] = self._inner.play(
-                actor, row, seed, purpose, limit=limit, record=record, measure=True, info=record
-            )
-            if not known[key].cut.any():
-                self._kept[key] = known[key]._replace(faults=())
-            if len(self._kept) > _KEPT:
-                del self._kept[next(iter(self._kept))]
+        new = np.array([*{key: index for index, key in enumerate(keys) if key not in known}.values()], int)
+        self.charge(len(new))
+        for chosen in new[:, None] if self.path == "compiled" or not len(new) else [new]:  # One shape compiles once.
+            wanted = {"limit": limit, "record": record, "measure": True, "info": record}
+            found = self._inner.play(actor, select(weights, None, chosen)[0], seeds[chosen], purpose, **wanted)
+            self.overhead_steps += found.steps
+            for place, index in enumerate(chosen):
+                known[keys[index]] = episode = _one(found, place)
+                if not episode.cut.any():
+                    self._kept[keys[index]] = episode._replace(faults=())
+        self._kept = dict([*self._kept.items()][-_KEPT:])
         played = join_episodes([known[key] for key in keys])
+        self.overhead_steps -= played.steps  # Whoever asked counts them all.
         return played if options.get("measure") else played._replace(inputs=None)
 
     def snapshot(self) -> list[Mapping[str, Array]]:

@@ -15,7 +15,7 @@ import steepest
 from steepest.core import storage, trees
 from steepest.core.errors import SteepestError
 from steepest.core.trees import Array
-from steepest.planning.plan import Plan
+from steepest.planning.plan import ENDLESS, Plan
 from steepest.planning.recipe import Recipe
 from steepest.planning.stage import Stage
 from steepest.policy.actors.base import Weights
@@ -66,10 +66,11 @@ class Trainer:
     def __init__(self, recipe: Recipe, plan: Plan, rollouts: Rollouts, began: float, identity: Any) -> None:
         """`identity` is the task's, as first stored."""
         task, specification, self._counted = recipe.task, recipe.specification, None
-        if plan.episodes:
+        if plan.episodes or (task.is_deterministic and rollouts.path != "compiled"):
             records = bool(specification.needs_episodes or specification.asked)
-            rollouts = self._counted = CountedRollouts(rollouts, plan.episodes, task.is_deterministic, records)
+            rollouts = CountedRollouts(rollouts, plan.episodes or ENDLESS, task.is_deterministic, records)
             rollouts.charge(task.trials)
+            self._counted = rollouts if plan.episodes else None
         self._recipe, self._plan, self._rollouts, self._began, self._identity = recipe, plan, rollouts, began, identity
         self._inherited: dict[str, Weights] = {}
         normalises = any(getattr(stage.method, "normalise", False) for stage in plan.stages)
