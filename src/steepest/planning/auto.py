@@ -73,7 +73,7 @@ def _without_gradients(task: Task, policy: Shape | Policy | None, steps: int | N
     if task.natural_scales():
         main = Stage("main", CMA() if searchable else NPG(), policy or linear)
         return [main, *(_model(task, steps) if main.policy == Linear() else ())]
-    bounded = not task.actions.logits and task.actions.bounded.all()
+    bounded = not task.actions.logits and (task.actions.bounded | getattr(task, "servos", False)).all()
     learner = Stage("main", DPG() if bounded else TRPO(), policy or MLP())
     return _race(task, learner, linear) if searchable else [learner]
 

@@ -33,6 +33,7 @@ class Recipe:
     specification: Specification = None  # type: ignore[assignment]  # By default the task's own.
     episodes: Any = None
     seconds: float | None = None
+    units: Any = ...  # Of a new network's actions. By default they are derived; a resumed run keeps its own.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seed", checked_seed(self.seed))
@@ -47,6 +48,8 @@ class Recipe:
         for name in ("target", "seconds"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, finite_number(name, value, positive=name == "seconds"))
+        if self.units is ...:
+            object.__setattr__(self, "units", None if actor else start.starting_units(self.task))
 
     def start(self, shape: Shape | None) -> start.Start:
         """Where a stage with this shape of policy begins."""
@@ -54,10 +57,10 @@ class Recipe:
             return start.warm(self.policy)
         if shape is None:
             raise SteepestError("This run's plan starts from a policy, and its recipe names none.")
-        return start.fresh(shape, self.task, self.seed)
+        return start.fresh(shape, self.task, self.seed, self.units)
 
     def actor(self, shape: Shape | None) -> Actor:
-        return network_for(shape, self.task) if shape else self.start(shape).actor
+        return network_for(shape, self.task, self.units) if shape else self.start(shape).actor
 
     def to_json(self, identity: Mapping[str, Any] | None = None) -> dict[str, Any]:
         policy = shapes.to_json(self.policy) if isinstance(self.policy, Shape) else self.policy and "start"
@@ -67,6 +70,7 @@ class Recipe:
             "settings": self.method.changes(),
             "policy": policy,
             "start": start_identity(self.policy),
+            "units": self.units,
             **{name: getattr(self, name) for name in NUMBERS},
             **self.specification.to_json(),
             "measures": self.measure_facts(),

@@ -12,7 +12,6 @@ from steepest.planning.start import Start
 from steepest.policy.actors.base import Actor, Weights
 from steepest.rollouts import Rollouts
 from steepest.tasks.base import Task
-from steepest.training.centring import steadied
 from steepest.training.examiner import Examiner
 
 # For each family of methods. They are named and not imported, since only learners need JAX.
@@ -84,7 +83,7 @@ class Driver(abc.ABC):
 
 def open_driver(settings: Method, start: Start, rollouts: Rollouts, seed: int) -> Driver:
     make = pkgutil.resolve_name(f"steepest.training.{_DRIVERS[settings.family]}")
-    driver: Driver = make(settings, steadied(start, rollouts.task), rollouts, seed)
+    driver: Driver = make(settings, start, rollouts, seed)
     return driver
 
 
