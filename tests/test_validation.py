@@ -4,9 +4,13 @@ import types
 
 import numpy as np
 import pytest
+from probes import Point, limited
 
+import steepest
 from steepest.core.batch import Episodes
+from steepest.core.objective import Objective
 from steepest.planning.plan import validation_sizes
+from steepest.training.allowance import Allowance
 from steepest.training.driver import Candidate
 from steepest.training.validation import Validator
 
@@ -16,6 +20,7 @@ class Scripted:
 
     def __init__(self, horizon, outcome):
         self.task = types.SimpleNamespace(cheap=False, horizon=horizon, time_limited=True, termination="failure")
+        self.task.is_deterministic = False
         self.outcome = outcome
 
     def play(self, actor, quality, seeds, purpose, measure):
@@ -24,7 +29,11 @@ class Scripted:
 
 
 def validator_for(scripted, budget, target=None, seed=0):
-    return Validator(scripted, validation_sizes(scripted.task, budget), seed, target, None)
+    ask = types.SimpleNamespace
+    wanted = ask(objective=Objective(), needs_search=False)
+    recipe = ask(task=scripted.task, seed=seed, target=target, validate_every=None, specification=wanted)
+    plan = ask(validation=validation_sizes(scripted.task, budget), episodes=0, checks=ask(closing=0))
+    return Validator(recipe, Allowance(recipe, plan, scripted))
 
 
 def candidate(quality):
@@ -36,8 +45,8 @@ def stopping_point(horizon, quality_at):
     steps = 0
     while steps < 10**6 and not validator.has_converged(150 * horizon):
         steps += 512
-        validator.state.credit += 512
-        if validator.is_due(steps):
+        validator.allowance.ledger.credit += 512
+        if validator.allowance.is_due(steps):
             validator.check(candidate(quality_at(steps)), steps)
     return steps, validator
 
@@ -46,18 +55,38 @@ def stopping_point(horizon, quality_at):
 def test_steady_progress_is_never_called_convergence(horizon):
     steps, validator = stopping_point(horizon, lambda steps: steps / 100)
     assert steps >= 10**6
-    assert validator.steps < 0.2 * steps
+    assert validator.allowance.ledger.steps < 0.1 * steps
 
 
 def test_a_plateau_is_called_convergence():
     steps, validator = stopping_point(1000, lambda steps: min(steps, 100_000) / 100)
     assert steps < 500_000
-    assert validator.best.weights == 1000
+    assert validator.best.candidate.weights == 1000
 
 
 def test_a_passing_peak_is_kept_although_it_was_only_screened():
-    _, validator = stopping_point(1000, lambda steps: 5000 if 40_000 < steps < 70_000 else 100)
-    assert validator.best.weights == 5000
+    _, validator = stopping_point(1000, lambda steps: 5000 if 60_000 < steps < 110_000 else 100)
+    assert validator.best.candidate.weights == 5000
+
+
+@pytest.mark.parametrize(("earlier", "kept"), [(0.5, "latest"), (40, "earlier")])
+def test_on_few_noisy_episodes_an_earlier_policy_must_clearly_beat_the_latest(earlier, kept):
+    def sparse(quality, seeds):
+        return 1000 * (np.random.default_rng([*seeds, int(100 * quality)]).random(len(seeds)) < quality), 500, False
+
+    qualities, wins = {"earlier": earlier, "latest": 0.6 if kept == "latest" else 0.0}, 0
+    for seed in range(40):
+        validator = validator_for(Scripted(500, sparse), 100_000, seed=seed)
+        for steps, quality in zip((70_000, 100_000), qualities.values(), strict=True):
+            validator.check(candidate(quality), steps, thorough=True)
+        wins += validator.best.candidate.weights == qualities[kept]
+    assert wins >= 33  # The higher mean would be the latest's in about half.
+
+
+@pytest.mark.parametrize(("horizon", "steps"), [(20, 4000), (50, 12_000)])
+def test_evaluation_takes_a_small_share_of_dear_steps(horizon, steps):
+    run = steepest.train(limited(Point, horizon), "cma", steps=steps, workers=1)
+    assert run.evaluation_steps <= 0.15 * (run.steps + run.evaluation_steps) and len(run.returns) >= 5
 
 
 def test_with_costs_a_later_failure_beats_a_sooner_one_and_survival_beats_both():
@@ -65,7 +94,7 @@ def test_with_costs_a_later_failure_beats_a_sooner_one_and_survival_beats_both()
     kept = []
     for steps, length in enumerate([3, 90, 5, 100, 50], 1):
         validator.check(candidate(length), steps, thorough=True)
-        kept.append(validator.best.weights)
+        kept.append(validator.best.candidate.weights)
     assert kept == [3, 90, 90, 100, 100]
 
 
@@ -76,7 +105,7 @@ def test_a_target_needs_a_margin_over_the_noise(mean, confirmed):
 
     validator = validator_for(Scripted(100, alternating), 10**6, 10.0)
     validator.check(candidate(mean), 1)
-    assert validator.state.confirmed == confirmed
+    assert validator.is_confirmed == confirmed
 
 
 def test_trying_again_and_again_seldom_confirms_a_policy_that_sometimes_falls():
@@ -88,7 +117,7 @@ def test_trying_again_and_again_seldom_confirms_a_policy_that_sometimes_falls():
         validator = validator_for(Scripted(1000, falling), 10**6, 100.0, seed)
         for steps in range(1, 11):
             validator.check(candidate(105), steps)
-        passed += validator.state.confirmed
+        passed += validator.is_confirmed
     assert passed <= 12  # Eighteen episodes at every try would let about half of those screened through.
 
 
@@ -97,11 +126,11 @@ def test_a_thin_margin_takes_more_episodes_after_a_fall(fell_before, quality, ep
     validator = validator_for(Scripted(1000, lambda q, _: (q, 1000, False)), 10**6, 100.0)
     validator.check(candidate(0 if fell_before else 99), 1)
     validator.check(candidate(quality), 2)
-    assert validator.state.confirmed and validator.steps == 1000 * (4 + episodes + 10)  # With the closing score.
+    assert validator.is_confirmed and validator.allowance.ledger.steps == 1000 * (4 + episodes + 10)  # And the score.
 
 
 def test_the_highest_possible_return_can_be_a_target():
     validator = validator_for(Scripted(1000, lambda q, _: (q, 1000, False)), 10**6, 100.0)
     for steps, quality in enumerate([0, 100], 1):
         validator.check(candidate(quality), steps)
-    assert validator.state.confirmed
+    assert validator.is_confirmed

@@ -1,26 +1,20 @@
-"""A run within a cap on its episodes: rollouts that count them, and validation that needs very few."""
+"""Rollouts that count episodes against a cap, and play none twice."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
-from steepest.core import seeds, trees
+from steepest.core import trees
 from steepest.core.batch import Batch, Episodes
 from steepest.core.seeds import Purpose
 from steepest.core.trees import Array
-from steepest.evaluation.findings import SLACK
 from steepest.policy.actors.base import Actor, Weights
 from steepest.rollouts import Rollouts
 from steepest.rollouts.pieces import join_episodes, select
 from steepest.tasks.facts import digest
-from steepest.training.conclusion import is_better
-from steepest.training.driver import Candidate, Report
-from steepest.training.examiner import steps_of
-from steepest.training.validation import Scored, Validator
 
 _KEPT = 1000  # Episodes that can be asked for again at no cost.
-_FEW = 16  # With a smaller validation set, a run cannot spare the episodes to validate on the way.
 
 
 class Spent(Exception):
@@ -112,57 +106,3 @@ class CountedRollouts(Rollouts):
             return False
         self.played += len(slots)
         return self._inner.restore(actor, slots)
-
-
-class CappedValidator(Validator):
-    """One small set of scenarios screens, selects, shows violations and compares with the start; another scores."""
-
-    _rollouts: CountedRollouts
-
-    def is_due(self, steps: int, report: Report | None = None) -> bool:
-        is_wanted = self._target is not None or self._every is not None or self._rollouts.is_deterministic
-        return (is_wanted or self._sizes.episodes >= _FEW) and super().is_due(steps, report)
-
-    def check(self, candidate: Candidate, steps: int, thorough: bool = False) -> float:
-        mean = super().check(candidate, steps, thorough=True)
-        if self._champion and not self.state.start:
-            self.state.start = [each.tolist() for each in self._champion[2:]]
-        return mean
-
-    def has_learnt(self) -> bool:
-        """Whether the best policy is clearly better than the first that was checked."""
-        best = self._champion
-        assert best is not None and self.state.start
-        if not best.steps or self._rollouts.is_deterministic or self._is_steered:
-            return best.steps > 0
-        return is_better(best, Scored(*best[:2], *map(np.array, self.state.start)), self._objective)
-
-    @property
-    def score_scenarios(self) -> Array:
-        return seeds.draw(self._score_generator(), self._score_size)
-
-    @property
-    def _score_size(self) -> int:
-        return self._scored
-
-    @property
-    def _screen_size(self) -> int:
-        return self._sizes.episodes
-
-    def _size(self, candidate: Candidate) -> int:
-        return self._sizes.episodes
-
-    def _is_hurried(self) -> bool:
-        return True
-
-    def _examine(self, scored: Scored, whole: bool = True) -> Array:
-        assert self._examiner is not None
-        scenarios = np.append(self._common, self._examiner.specification.task.corner_scenarios)
-        found = self._examiner.read(*scored.candidate[1:], scenarios)
-        self.state.steps += steps_of(found)
-        return found.excess.max(axis=0, initial=SLACK)
-
-    def _confirm(self, candidate: Candidate) -> bool:
-        rollouts = self._rollouts
-        most = self._sizes.rounds * self._screen_size + self._scored
-        return rollouts.is_deterministic or (rollouts.played + most <= rollouts.limit and super()._confirm(candidate))

@@ -1,53 +1,102 @@
 """What may be said of a finished run."""
 
+import time
+from typing import Any, NamedTuple
+
 import numpy as np
 
-from steepest.core.objective import Objective, Outcomes
-from steepest.evaluation import paired
+from steepest.evaluation.findings import Findings
+from steepest.evaluation.margins import Margins
+from steepest.planning.recipe import Recipe
 from steepest.policy.actors.base import Weights
-from steepest.training.validation import Scored, Validator
+from steepest.policy.policy import Policy
+from steepest.training.examiner import Examiner, steps_of
+from steepest.training.scoring import Scored
+from steepest.training.validation import Validator
 
-ENDING_QUESTION = (
+_ENDING_QUESTION = (
     "What does an early ending mean? It was taken as a failure, which training avoids. "
     'If it is the goal, give the task termination="goal".'
 )
+_WORTH_TELLING = 0.1  # Of the return: what an unstable policy must have offered.
 
 
-def untrained(weights: Weights) -> Weights:
-    return weights._replace(params=np.zeros_like(weights.params))
+class Conclusion(NamedTuple):
+    score: Scored
+    learnt: bool
+    requirements: list[dict[str, Any]]
+    margins: Margins | None
+    notes: list[str]
 
 
-def has_learnt(validator: Validator, score: Scored, start: Weights | None, objective: Objective) -> bool:
-    """Whether the delivered policy beats the user's `start` or, without one, a policy that is all zeros."""
-    delivered = score.candidate.weights
-    first = start or untrained(delivered)
-    if np.array_equal(delivered.params, first.params):
-        return False
-    for before in validator.rounds_beside(score.candidate._replace(weights=first), score):
-        after = before._replace(**{name: getattr(score, name)[: len(before.returns)] for name in Scored._fields[2:]})
-        if is_better(after, before, objective):
-            return True
-    return False
-
-
-def is_better(after: Outcomes, before: Outcomes, objective: Objective) -> bool:
-    """A few episodes cannot prove even a plain gain, so one that outweighs its own spread will do."""
-    gains, ranks = after.returns - before.returns, [objective.rank(each) for each in (after, before)]
-    return (gains.mean() > gains.std() and ranks[0] > ranks[1]) or paired.verdict(after, before, objective) == "better"
-
-
-def nothing_learnt(score: Scored, is_warm: bool) -> str:
-    if is_warm:
-        return (
-            f"On {len(score.returns)} episodes, the result is not clearly better than the policy that it started from."
+def conclude(
+    recipe: Recipe, validator: Validator, examiner: Examiner, steps: int, stopped: str, has_failed: bool
+) -> Conclusion:
+    """Score and examine the best policy. `has_failed` says whether any of training's episodes did."""
+    best, allowance, tries = validator.best, validator.allowance, validator.scorer.tries
+    assert best is not None
+    score = validator.scorer.score(best.candidate, steps)
+    start = recipe.policy.weights if isinstance(recipe.policy, Policy) else None
+    is_judged = stopped in ("budget", "converged") or (stopped == "time" and allowance.has_time())
+    found, before = _examined(recipe, validator, examiner, score, score.candidate.weights), None
+    if start and recipe.specification.requirements and not allowance.is_capped:
+        before = _examined(recipe, validator, examiner, score, start)
+    learnt = not is_judged or _has_learnt(recipe, validator, examiner, score, found, before)
+    notes = ["The task has no randomness, so each policy was played once."] * allowance.is_exact
+    notes += [] if learnt else [_nothing_learnt(score, start is not None)]
+    if (forgone := validator.record.forgone) is not None and forgone > best.mean + _WORTH_TELLING * abs(best.mean):
+        notes.append(
+            f"A policy that returned {forgone:.4g} in validation was passed over, because its loop was unstable. "
+            'To allow that, require "spectral_radius <= 1.1".'
         )
+    if not learnt and recipe.task.termination_assumed and has_failed:
+        notes.append(_ENDING_QUESTION)
+    if (is_judged or stopped == "time") and recipe.target is not None:
+        notes.append(_missed_target(recipe.target, score, tries.barred))
+    return Conclusion(score, learnt, found.rows(before), found.shown_margins, notes)
+
+
+def _examined(recipe: Recipe, validator: Validator, examiner: Examiner, score: Scored, weights: Weights) -> Findings:
+    """On scenarios that nothing was tuned or chosen on, and the corners. Where few can be had, they are the score's."""
+    allowance, count = validator.allowance, None
+    if allowance.is_capped or allowance.is_exact:
+        count = len(score.returns)
+    elif not recipe.specification.requirements and time.perf_counter() > allowance.deadline:
+        count = 0
+    fresh = None if count is None else validator.scorer.scenarios(count)
+    found = examiner.closing(score.candidate.actor, weights, fresh)
+    allowance.ledger.steps += steps_of(found)
+    return found
+
+
+def _has_learnt(
+    recipe: Recipe, validator: Validator, examiner: Examiner, score: Scored, found: Findings, before: Findings | None
+) -> bool:
+    """Whether the policy beats the user's start or, without one, a policy that is all zeros."""
+    if validator.allowance.is_capped:
+        return validator.has_advanced()
+    delivered = score.candidate.weights
+    untrained = delivered._replace(params=np.zeros_like(delivered.params))
+    start = recipe.policy.weights if isinstance(recipe.policy, Policy) else untrained
+    if validator.scorer.beats(score, start):
+        return True
+    if not (examiner.is_alert and examiner.checks.steers):
+        return False
+    before = before or _examined(recipe, validator, examiner, score, start)  # It may have paid for meeting bounds.
+    return examiner.standing(found) < examiner.standing(before)
+
+
+def _nothing_learnt(score: Scored, is_warm: bool) -> str:
+    played = f"on {len(score.returns)} episodes, " * (len(score.returns) > 1)
+    if is_warm:
+        return f"{played}the result is not clearly better than the policy that it started from.".capitalize()
     return (
-        f"The run learnt nothing: on {len(score.returns)} episodes, its policy is no better than an untrained one. "
+        f"The run learnt nothing: {played}its policy is no better than an untrained one. "
         "Try another method, or a reward that shows the way to the goal."
     )
 
 
-def missed_target(target: float, score: Scored, was_barred: bool) -> str:
+def _missed_target(target: float, score: Scored, was_barred: bool) -> str:
     """`was_barred` says that failures or violations alone have kept a policy from being confirmed."""
     if score.mean < target:
         return f"The target of {target:g} was missed."
@@ -57,10 +106,3 @@ def missed_target(target: float, score: Scored, was_barred: bool) -> str:
             "none may fail, be unstable or break a requirement."
         )
     return f"The return is above the target of {target:g}, but by too little for the episodes played to confirm it."
-
-
-def passed_over(forgone: float) -> str:
-    return (
-        f"A policy that returned {forgone:.4g} in validation was passed over, because its loop was unstable. "
-        'To allow that, require "spectral_radius <= 1.1".'
-    )

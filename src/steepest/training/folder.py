@@ -1,11 +1,12 @@
 """A run's folder. From the moment it exists, it can be resumed."""
 
+import contextlib
 import json
 import platform
 import shutil
 import sys
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +14,8 @@ import filelock
 
 from steepest.core import storage
 from steepest.core.errors import SteepestError
+from steepest.core.trees import Array
+from steepest.policy.actors.base import Weights
 from steepest.policy.policy import FILE_NAME, Policy
 from steepest.reports import page
 from steepest.reports.run import run_page
@@ -32,6 +35,8 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.saved: Weights | None = None  # Of the policy that was last written.
+        self.unsaved: dict[str, str] = {}  # A note for each file whose last writing failed.
 
     @classmethod
     def create(cls, path: Path, record: Mapping[str, Any], start: Policy | None) -> Self:
@@ -71,7 +76,27 @@ class RunFolder:
         whole = {**storage.stamp("run"), **record, "result": storage.finite_or_null(result), "versions": versions()}
         storage.write_atomically(self.path / RECORD, json.dumps(whole, indent=2) + "\n")
 
-    def write_history(self, history: list[Row]) -> None:
+    def write_progress(
+        self, best: Policy | None, header: Mapping[str, Any], arrays: Mapping[str, Array], history: list[Row]
+    ) -> None:
+        if best and best.weights is not self.saved:  # First, since a full disk may still have room for it.
+            best.save(self.path / FILE_NAME)
+            self.saved = best.weights
+        with self._dispensable(CHECKPOINT, "A resume goes on from the last checkpoint that was written."):
+            storage.write_arrays(self.path / CHECKPOINT, "checkpoint", header, arrays)
+        with self._dispensable(HISTORY, "If it is open in another program, close that; a resume writes it again."):
+            self._write_history(history)
+
+    @contextlib.contextmanager
+    def _dispensable(self, name: str, advice: str) -> Iterator[None]:
+        """A file that cannot be written must not cost the run. The result says so, unless a later try succeeds."""
+        self.unsaved.pop(name, None)
+        try:
+            yield
+        except SteepestError as error:
+            self.unsaved[name] = f"{error} {advice}"
+
+    def _write_history(self, history: list[Row]) -> None:
         columns = list({name: None for row in history for name in row})
         table = Table(columns, [[row.get(name) for name in columns] for row in history])
         storage.write_atomically(self.path / HISTORY, table.to_csv())

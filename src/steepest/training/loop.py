@@ -6,13 +6,13 @@ import functools
 import json
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
 import steepest
-from steepest.core import storage, trees
+from steepest.core import trees
 from steepest.core.errors import SteepestError
 from steepest.core.trees import Array
 from steepest.planning.plan import ENDLESS, Plan
@@ -23,19 +23,13 @@ from steepest.policy.policy import FILE_NAME, Policy
 from steepest.rollouts import Rollouts
 from steepest.tasks.rationing import too_few
 from steepest.training import migration
-from steepest.training.capping import CappedValidator, CountedRollouts, Spent
+from steepest.training.allowance import Allowance
+from steepest.training.capping import CountedRollouts, Spent
 from steepest.training.centring import centred, first_observation
-from steepest.training.conclusion import (
-    ENDING_QUESTION,
-    has_learnt,
-    missed_target,
-    nothing_learnt,
-    passed_over,
-    untrained,
-)
+from steepest.training.conclusion import conclude
 from steepest.training.driver import Candidate, Driver, open_driver
-from steepest.training.examiner import Examiner, steps_of
-from steepest.training.folder import CHECKPOINT, HISTORY, RunFolder, versions
+from steepest.training.examiner import Examiner
+from steepest.training.folder import RunFolder, versions
 from steepest.training.interruption import interruption
 from steepest.training.run import Row, Run
 from steepest.training.schedule import Schedule
@@ -80,14 +74,12 @@ class Trainer:
         self._schedule = Schedule(
             plan.stages, functools.partial(_driver, recipe, rollouts, examiner, seen, self._inherited)
         )
-        kind = CappedValidator if plan.episodes else Validator
-        self._validator = kind(rollouts, plan.validation, recipe.seed, recipe.target, recipe.validate_every, examiner)
+        self._allowance = Allowance(recipe, plan, rollouts)
+        self._validator = Validator(recipe, self._allowance, examiner)
         self._is_spent, self._durations = False, (0.0, 0.0)
         self._progress, self._about = Progress(), recipe.task.about()
         self.history: list[Row] = []
-        self._saved_best: Candidate | None = None
         self._first_versions: dict[str, str] = {}
-        self._unsaved: dict[str, str] = {}
 
     @functools.cached_property
     def record(self) -> dict[str, Any]:
@@ -95,14 +87,16 @@ class Trainer:
         return {"recipe": asked | ({"gpu": self._plan.gpu} if self._plan.gpu else {}), "plan": self._plan.to_json()}
 
     def run(self, folder: RunFolder | None, callback: Callback | None, on_start: Callable[..., Any] | None) -> Run:
-        progress, validator = self._progress, self._validator
+        progress, validator, allowance = self._progress, self._validator, self._allowance
         if self._plan.seconds:
-            validator.deadline = self._began + self._plan.seconds - progress.seconds - _WRITING_SECONDS * bool(folder)
+            allowance.deadline = self._began + self._plan.seconds - progress.seconds - _WRITING_SECONDS * bool(folder)
         if on_start:
             on_start(self._plan.describe(self._recipe), self._plan.budget)
         with interruption() as interrupted:
             check, score = self._plan.closing_episodes(self._recipe)
             is_resumed = bool(validator.best)
+            if folder and validator.best:  # After Ctrl-C, the folder's policy is newer than the checkpoint's.
+                folder.saved = validator.best.candidate.weights
             if (isinstance(self._recipe.policy, Policy) or self._counted) and not is_resumed:
                 self._keep_back(score)
                 validator.check(self._schedule.candidate(), 0, thorough=True)
@@ -120,15 +114,15 @@ class Trainer:
             if stopped != "target" and progress.closed_at != progress.steps:
                 self._keep_back(score)
                 for place, candidate in enumerate(self._schedule.candidates()):
-                    if not validator.state.confirmed and (place == 0 or validator.has_time(validator.state.size)):
+                    if not validator.is_confirmed and (place == 0 or allowance.has_time(allowance.ledger.size)):
                         with contextlib.suppress(Spent):
                             validator.check(candidate, progress.steps, thorough=True)
                 progress.closed_at = progress.steps
-            self._saved_best = None
             if folder and stopped:
+                folder.saved = None
                 self._save(folder)
             self._keep_back(0)
-            run = self._result("target" if validator.state.confirmed else stopped or "interrupted", folder)
+            run = self._result("target" if validator.is_confirmed else stopped or "interrupted", folder)
             if folder and self._counted:  # The score's episodes count in a resume too.
                 self._save(folder)
             if folder:
@@ -141,10 +135,10 @@ class Trainer:
 
     def _is_late(self) -> bool:
         """Whether another iteration would leave too little time to close. One of the last two may have compiled."""
-        seconds, validator = self._plan.seconds, self._validator
-        closing = validator.closing_seconds + _ANALYSIS_SECONDS * self._plan.checks.validates
+        seconds, allowance = self._plan.seconds, self._allowance
+        closing = allowance.closing_seconds + _ANALYSIS_SECONDS * self._plan.checks.validates
         kept = min(closing, seconds / 3) + seconds / 50 + min(self._durations)
-        return time.perf_counter() + kept >= validator.deadline
+        return time.perf_counter() + kept >= allowance.deadline
 
     def _keep_back(self, episodes: int) -> None:
         if self._counted:
@@ -152,7 +146,7 @@ class Trainer:
 
     def _reason_to_stop(self) -> str | None:
         steps, schedule = self._progress.steps, self._schedule
-        if self._validator.state.confirmed:
+        if self._validator.is_confirmed:
             return "target"
         if self._is_spent or not schedule.upcoming(self._plan.budget - steps):
             return "converged" if steps and schedule.driver(schedule.role).is_finished else "budget"
@@ -176,13 +170,13 @@ class Trainer:
             self._is_spent = True
             return None
         if was_trying and schedule.role != "opening":
-            validator.begin_again(progress.steps + 1)
+            validator.marks.begin_again(progress.steps + 1)
         progress.steps += report.steps
-        validator.state.credit += report.steps * schedule.stages[schedule.role].step_cost
+        self._allowance.ledger.credit += report.steps * schedule.stages[schedule.role].step_cost
         validation = None
-        if validator.is_due(progress.steps, report):
+        if self._allowance.is_due(progress.steps, report):
             with contextlib.suppress(Spent):
-                validation = validator.check(schedule.candidate(), progress.steps)
+                validation = validator.check(schedule.candidate(), progress.steps).mean
         self._note_faults([*report.faults])
         self.history.append(
             {
@@ -193,7 +187,7 @@ class Trainer:
                 "episodes": len(report.returns),
                 "failures": report.failures,
                 "validation": validation,
-                "best": validator.best_return,
+                "best": validator.best.mean if validator.best else None,
                 "method": schedule.stages[schedule.role].method.name,
                 **({"episodes_played": self._counted.played} if self._counted else {}),
                 **report.info,
@@ -206,84 +200,60 @@ class Trainer:
         return self._progress.seconds + time.perf_counter() - self._began
 
     def _note_faults(self, faults: list[str]) -> None:
-        faults += self._validator.faults
-        self._validator.faults = []
+        faults += self._allowance.faults
+        self._allowance.faults = []
         self._progress.faults += len(faults)
         self._progress.first_fault = self._progress.first_fault or min(faults, default=None)
 
     def _policy(self, candidate: Candidate) -> Policy:
-        observed = self._validator.state.observed
+        observed = self._validator.scorer.tries.observed
         return Policy(candidate.actor, candidate.weights, self._about | ({"observed": observed} if observed else {}))
 
     def _result(self, stopped: str, folder: RunFolder | None) -> Run:
-        recipe, validator, progress = self._recipe, self._validator, self._progress
-        best, validated = validator.best, validator.best_return
-        assert best is not None and validated is not None
-        score, policy = validator.score(best, progress.steps), self._policy(best)
-        start = recipe.policy.weights if isinstance(recipe.policy, Policy) else None
+        recipe, progress, best = self._recipe, self._progress, self._validator.best
+        assert best is not None
+        has_failed = any(row["failures"] for row in self.history)
+        found = conclude(recipe, self._validator, self._examiner, progress.steps, stopped, has_failed)
+        score, policy = found.score, self._policy(best.candidate)
         facts = recipe.task.assess(policy)
         self._note_faults([])
-        notes = [*progress.notes, *self._unsaved.values(), *self._rollouts.task.notes(score)]
+        notes = [*progress.notes, *(folder.unsaved.values() if folder else ()), *self._rollouts.task.notes(score)]
         if progress.faults:
             notes.append(
                 f"{progress.faults:,} episodes gave a number that was not finite, and counted as failures. "
                 f"The first: {progress.first_fault}."
             )
-        is_judged = stopped in ("budget", "converged") or (stopped == "time" and validator.has_time())
-        examiner, specification = self._examiner, recipe.specification
-        if isinstance(validator, CappedValidator):
-            found, before = examiner.closing(best.actor, best.weights, validator.score_scenarios), None
-            learnt = not is_judged or validator.has_learnt()
-            notes += ["The task has no randomness, so each policy was played once."] * recipe.task.is_deterministic
-        else:
-            is_rushed = not specification.requirements and time.perf_counter() > validator.deadline
-            found = examiner.closing(best.actor, best.weights, np.zeros(0, np.uint64) if is_rushed else None)
-            before = examiner.closing(best.actor, start) if start and specification.requirements else None
-            learnt = not is_judged or has_learnt(validator, score, start, specification.objective)
-            if not learnt and (examiner.is_alert and examiner.checks.steers):  # It may have paid for meeting bounds.
-                before = before or examiner.closing(best.actor, start or untrained(best.weights))
-                learnt = examiner.standing(found) < examiner.standing(before)
-        notes += [] if learnt else [nothing_learnt(score, start is not None)]
-        if (forgone := validator.state.forgone) is not None and forgone > validated + 0.1 * abs(validated):
-            notes.append(passed_over(forgone))
-        if not learnt and recipe.task.termination_assumed and any(row["failures"] for row in self.history):
-            notes.append(ENDING_QUESTION)
-        if (is_judged or stopped == "time") and recipe.target is not None:
-            notes.append(missed_target(recipe.target, score, validator.state.barred))
-        if stopped == "converged" and not ((learnt or start) and facts.get("stable", True)):
-            stopped = "stalled"
-        overhead = (
-            progress.overhead_steps + self._rollouts.overhead_steps + sum(map(steps_of, filter(None, (found, before))))
-        )
+        is_sound = (found.learnt or isinstance(recipe.policy, Policy)) and facts.get("stable", True)
+        overhead = progress.overhead_steps + self._rollouts.overhead_steps
         return Run(
             policy=policy,
             last_policy=self._policy(self._schedule.candidate()),
             score=score.mean,
             returns=score.returns,
             failure_rate=float(score.failed.mean()),
-            validated=validated,
+            validated=best.mean,
             steps=progress.steps,
-            evaluation_steps=max(validator.steps + overhead, 0),
+            evaluation_steps=max(self._allowance.ledger.steps + overhead, 0),
             seconds=self._seconds,
             history=self.history,
             method=self._recipe.method.name,
             description=self._plan.describe(self._recipe, self._schedule.begun),
-            chosen=best.method,
-            stopped=stopped,
+            chosen=best.candidate.method,
+            stopped="stalled" if stopped == "converged" and not is_sound else stopped,
             target=recipe.target,
-            learnt=learnt,
+            learnt=found.learnt,
             path=self._rollouts.path,
             facts=facts,
-            notes=notes,
+            notes=notes + found.notes,
             out=folder.path if folder else None,
             plan=self._plan.to_json(),
-            requirements=found.rows(before if start else None),
-            margins=found.shown_margins,
+            requirements=found.requirements,
+            margins=found.margins,
             episodes_played=self._counted.played if self._counted else None,
         )
 
     def _save(self, folder: RunFolder) -> None:
-        validation, best = self._validator.snapshot(self._recipe.policy)
+        validation, best = self._validator.snapshot()
         overhead = self._progress.overhead_steps + self._rollouts.overhead_steps
         progress = dataclasses.replace(self._progress, seconds=self._seconds, overhead_steps=overhead)
         progress.episodes_begun = self._rollouts.task.episodes_begun
@@ -293,22 +263,7 @@ class Trainer:
         history = np.frombuffer(json.dumps(self.history).encode(), np.uint8)
         arrays = trees.flatten({"schedule": self._schedule.snapshot(), "best": best, "history": history})
         leader = self._validator.best
-        if leader and leader is not self._saved_best:  # First, since a full disk may still have room for it.
-            self._policy(leader).save(folder.path / FILE_NAME)
-            self._saved_best = leader
-        with self._dispensable(CHECKPOINT, "A resume goes on from the last checkpoint that was written."):
-            storage.write_arrays(folder.path / CHECKPOINT, "checkpoint", header, arrays)
-        with self._dispensable(HISTORY, "If it is open in another program, close that; a resume writes it again."):
-            folder.write_history(self.history)
-
-    @contextlib.contextmanager
-    def _dispensable(self, name: str, advice: str) -> Iterator[None]:
-        """A file that cannot be written must not cost the run. The result says so, unless a later try succeeds."""
-        self._unsaved.pop(name, None)
-        try:
-            yield
-        except SteepestError as error:
-            self._unsaved[name] = f"{error} {advice}"
+        folder.write_progress(self._policy(leader.candidate) if leader else None, header, arrays, self.history)
 
     def restore(self, header: Mapping[str, Any], arrays: Mapping[str, Array], is_ours: bool) -> None:
         """`is_ours` says that this release wrote the checkpoint."""
@@ -326,8 +281,7 @@ class Trainer:
             saved if is_ours else migration.fitted(saved, self._schedule, self._inherited)
         )
         self._rollouts.task.skip(progress.episodes_begun)
-        self._validator.restore(header["validation"], trees.branch(arrays, "best"), self._recipe)
-        self._saved_best = self._validator.best  # After Ctrl-C, the folder's policy is newer than this one.
+        self._validator.restore(header["validation"], trees.branch(arrays, "best"))
         first = self._first_versions = dict(header.get("versions", {})) | {"steepest": steepest.__version__}
         changes = [f"{name} {first[name]} to {now}" for name, now in versions().items() if first.get(name, now) != now]
         notes = {
