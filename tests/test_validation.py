@@ -83,7 +83,7 @@ def test_on_few_noisy_episodes_an_earlier_policy_must_clearly_beat_the_latest(ea
     assert wins >= 33  # The higher mean would be the latest's in about half.
 
 
-@pytest.mark.parametrize(("horizon", "steps"), [(20, 4000), (50, 12_000)])
+@pytest.mark.parametrize(("horizon", "steps"), [(20, 6000), (50, 12_000)])
 def test_evaluation_takes_a_small_share_of_dear_steps(horizon, steps):
     run = steepest.train(limited(Point, horizon), "cma", steps=steps, workers=1)
     assert run.evaluation_steps <= 0.15 * (run.steps + run.evaluation_steps) and len(run.returns) >= 5

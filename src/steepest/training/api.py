@@ -21,6 +21,7 @@ from steepest.policy import shapes
 from steepest.policy.actors.controller import Controller
 from steepest.policy.loading import load
 from steepest.policy.policy import Policy
+from steepest.policy.spaces import Units
 from steepest.rollouts import Rollouts, open_rollouts
 from steepest.tasks.base import Task
 from steepest.tasks.facts import differences
@@ -141,6 +142,7 @@ def resume(
             shape, start = stored["policy"], stored["start"]
             policy = load(folder.path / START, controller) if shape == "start" else shape and shapes.from_json(shape)
             numbers = {name: ({"episodes": None, "seconds": None} | stored)[name] for name in NUMBERS}
+            units = Units.of(*stored["units"]) if stored.get("units") else None
             wanted = {name: stored[name] for name in ("require", "objective", "corners") if name in stored}
             facts = dict(stored.get("measures", {}))
         if facts and not measures:
@@ -154,7 +156,7 @@ def resume(
         specification = _specified(
             from_record(identity, task, env_args), numbers["episodes"], played, measures, **wanted
         )
-        recipe = Recipe(specification.task, settings, policy, specification=specification, **numbers)
+        recipe = Recipe(specification.task, settings, policy, specification=specification, units=units, **numbers)
         if changed := differences(facts, recipe.measure_facts()):
             raise SteepestError(f"This run's measures have changed, in {changed[0]}.")
         check_same_task(identity, recipe.task)
@@ -188,7 +190,7 @@ def _recipe(
     corners: Any = None,
     **numbers: Any,
 ) -> Recipe:
-    settings, resolved = settings_for(method), resolve(task, env_args)
+    settings, resolved = settings_for(method), resolve(task, env_args, policy)
     wanted = _specified(resolved, numbers.get("episodes"), 0, measures, require, objective, corners)
     return Recipe(wanted.task, settings, interpret(policy, wanted.task, settings.name), specification=wanted, **numbers)
 

@@ -1,4 +1,4 @@
-"""A fresh policy's first normaliser, and its first action."""
+"""A fresh policy's first normaliser."""
 
 import contextlib
 
@@ -8,7 +8,6 @@ from steepest.core.batch import OVERFLOW
 from steepest.core.trees import Array
 from steepest.planning.start import Start
 from steepest.tasks.base import Task
-from steepest.tasks.plant.probing import is_users_plant, steady_output
 
 _FAR = 10.0  # Further from zero, an input that is not centred drives the first actions to their bounds, or beyond.
 
@@ -23,12 +22,3 @@ def centred(start: Start, observation: Array) -> Start:
     (inputs,) = start.actor.inputs(np, observation, start.actor.blank(np, 1))
     centre = np.where((np.abs(inputs) > _FAR) & (np.abs(inputs) < OVERFLOW), inputs, 0.0)
     return start._replace(weights=start.weights._replace(centre=centre))
-
-
-def steadied(start: Start, task: Task) -> Start:
-    """With the offsets of a network that has never been trained at the action that holds a plant steady."""
-    params, count = start.weights.params, task.actions.outputs
-    if start.warm or not (start.actor.bias and is_users_plant(task)) or params[-count:].any():
-        return start
-    steady = np.concatenate([params[:-count], steady_output(task)], dtype=params.dtype)
-    return start._replace(weights=start.weights._replace(params=steady))
