@@ -1,5 +1,6 @@
 """The rule behind `auto`, the race between its methods, and what `dpg` adapts by itself."""
 
+import itertools
 import signal
 
 import gymnasium
@@ -13,7 +14,7 @@ from steepest.planning.stage import Stage
 from steepest.policy import normaliser
 from steepest.tasks.policies import network_for
 from steepest.tasks.resolve import resolve
-from steepest.training.driver import Driver, Report
+from steepest.training.driver import Candidate, Driver, Report
 from steepest.training.learning import learner_for
 from steepest.training.schedule import Schedule
 
@@ -35,7 +36,13 @@ def test_the_choice_follows_sizes_and_spaces(task, policy, methods):
 
 class Scripted(Driver):
     cost = 100
-    candidates = snapshot = restore = None
+    adopted = snapshot = restore = None
+
+    def candidates(self):
+        return [Candidate("scripted", None, self.steps)]
+
+    def adopt(self, weights):
+        self.adopted = weights
 
     def __init__(self, level_at):
         self.level_at, self.steps = level_at, 0
@@ -63,7 +70,7 @@ def test_a_leader_that_keeps_improving_is_never_interrupted():
 
 
 def test_a_stalled_leader_gives_way_to_a_better_method():
-    assert shares(lambda steps: min(steps, 500), lambda steps: steps)[1] > 0.9
+    assert shares(lambda steps: min(steps, 500), lambda steps: steps)[1] > 0.85
 
 
 def test_a_worse_method_gets_a_dwindling_share():
@@ -71,7 +78,33 @@ def test_a_worse_method_gets_a_dwindling_share():
 
 
 def test_one_wild_return_does_not_freeze_the_standings():
-    assert shares(lambda _: -100, lambda steps: -1e12 if steps == 100 else -10)[1] > 0.9
+    assert shares(lambda _: -100, lambda steps: -1e12 if steps == 100 else -10)[1] > 0.6
+
+
+def test_a_search_that_leads_cannot_starve_a_learner_with_a_long_plateau():
+    assert shares(lambda steps: 900 * (steps > 8000), lambda _: 300)[0] > 0.6
+
+
+def test_a_learner_that_is_behind_keeps_its_turn_while_it_improves():
+    slow = shares(lambda steps: max(steps - 1500, 0) / 10, lambda _: 300, total=9000)
+    assert slow[1] * 9000 < 2500
+
+
+@pytest.mark.parametrize(("steps", "methods"), [(100_000, ["dpg"]), (None, ["dpg", "ars"])])
+def test_a_small_budget_of_dear_steps_is_all_the_learners(steps, methods):
+    assert [stage.method.name for stage in planned("Swimmer-v5", steps=steps).stages] == methods
+
+
+def test_a_finish_takes_up_the_policy_of_a_learner_that_stalls_ahead_of_the_opening():
+    def roles(learner):
+        levels = {"opening": lambda _: 5, "main": learner, "finish": lambda steps: min(steps, 900)}
+        stages = [Stage(role, None, None, 500, 300) for role in levels]
+        schedule = Schedule(stages, lambda stage: Scripted(levels[stage.role]))
+        order = [schedule.advance(10**6, 0) and schedule.role for _ in range(40)]
+        return [role for role, _ in itertools.groupby(order)], schedule.driver("finish").adopted
+
+    assert roles(lambda steps: min(steps, 600)) == (["opening", "main", "finish", "main"], 900)
+    assert roles(lambda _: 4) == (["opening", "main"], None)
 
 
 def test_the_head_start_goes_to_the_last_entrant_and_builds_no_other():

@@ -18,6 +18,7 @@ from steepest.planning import start
 from steepest.rollouts import adjoint, open_rollouts
 from steepest.tasks import lqr
 from steepest.tasks.plant.probing import best_reward, steady_output
+from steepest.tasks.plant.smoothness import as_plant
 from steepest.tasks.policies import as_policy
 from steepest.tasks.resolve import resolve
 
@@ -56,13 +57,24 @@ def differentiated(plant, policy, **options):
         return policy, adjoint.differentiate(rollouts, policy.actor, policy.weights, seeds, plant.horizon, **options)
 
 
-@pytest.mark.parametrize("horizon", [40, 1031])  # The second has nested checkpoints, which do not divide it.
-def test_the_gradient_is_the_exact_one_of_an_lqr(horizon):
+def test_the_gradient_is_the_exact_one_of_an_lqr():
+    horizon = 1031  # It has nested checkpoints, which do not divide it.
     gain, problem = np.array([[0.3, 0.2]]), lqr.Problem(A, B, np.eye(2), np.eye(1), 0 * A, np.outer(X0, X0), horizon)
     policy, found = differentiated(double_integrator(horizon), gain)
     np.testing.assert_allclose(found.episodes.returns, -lqr.episode_cost(np, problem, gain), rtol=1e-6)
     exact = lqr.episode_gradient(problem, gain)[0]
     np.testing.assert_allclose(found.gradients[:1, :2] / policy.weights.gain, exact, rtol=1e-4)
+
+
+def test_on_a_linear_system_it_is_the_exact_gradient_and_reaches_the_best_gain():
+    system, gain = steepest.LinearSystem(A, 10 * B, 1, 1, x0=X0, horizon=40), np.array([[0.3, 0.2]])
+    policy, found = differentiated(as_plant(system), gain)
+    exact = lqr.episode_gradient(system.problem, gain)[0]
+    np.testing.assert_allclose(found.gradients[:1, :2] / policy.weights.gain, exact, rtol=1e-4)
+    noisy = steepest.LinearSystem(1.05 * A, 10 * B, 1, 1, noise_std=0.1, horizon=40)
+    learnt = steepest.train(noisy, "bptt", steps=60_000).policy.gain()[0]
+    best = lqr.episode_cost(np, noisy.problem, noisy.best_static_gain)
+    assert lqr.episode_cost(np, noisy.problem, learnt) < 1.01 * best
 
 
 def test_memory_hardly_grows_with_the_horizon():

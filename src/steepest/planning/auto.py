@@ -2,16 +2,22 @@
 
 import math
 
+import numpy as np
+
+from steepest.core import seeds
 from steepest.methods.first_order.settings import BPTT
 from steepest.methods.model_based.settings import Nominal
 from steepest.methods.off_policy.settings import DPG
 from steepest.methods.on_policy.settings import NPG, TRPO
 from steepest.methods.search.settings import ARS, CMA, Surrogate
+from steepest.planning import memory
 from steepest.planning.defaults import gradient_episodes
 from steepest.planning.recipe import Recipe
 from steepest.planning.stage import Stage
+from steepest.policy import distributions
 from steepest.policy.policy import Policy
 from steepest.policy.shapes import MLP, Linear, Shape
+from steepest.rollouts import open_rollouts
 from steepest.tasks.base import Task
 from steepest.tasks.plant.smoothness import suits_gradients
 from steepest.tasks.plant.task import Plant
@@ -22,14 +28,26 @@ SEARCHABLE = 40
 
 _MODELLED = 15
 _HEAD_START = 10_000
+_RIVALS_SHARE = 1 / 8  # Of a dear budget: the most that a search may spend to find that it is behind.
 _OPENING_STEPS = 400_000
+_TRIAL_STEPS = 64  # In each slot. Random actions would take a plant far from where it will work.
 
 
-def stages(task: Task, policy: Shape | Policy | None, steps: int | None) -> list[Stage]:
+def stages(task: Task, recipe: Recipe, steps: int | None) -> list[Stage]:
     """For a task in the form in which it will run. Settings that are left open get their defaults afterwards."""
-    usual = _without_gradients(task, policy, steps)
+    policy = recipe.policy
     opening = _first_order(task, policy, steps)
-    return [*(stage for stage in usual if stage.role != "opening"), opening] if opening else usual
+    may_forget = policy is None and _may_need_memory(task, steps)
+    if opening and may_forget and not recipe.episodes:  # A gradient's episodes leave no transitions to judge by.
+        may_forget, history = False, _tried_history(task, recipe)
+        if history > 1:
+            policy, opening = MLP(history=history), opening._replace(policy=MLP((32, 32), history))
+    main, *others = _without_gradients(task, policy, steps)
+    main = main._replace(watch=memory.SAMPLE * may_forget)
+    if not opening:
+        return [main, *others]
+    # Once a learner has found the right basin, the gradient gets to the bottom of it sooner.
+    return [main, *others, opening] + ([opening._replace(role="finish", policy=main.policy)] if main.policy else [])
 
 
 def suits_a_model(size: int, results: int, is_exact: bool) -> bool:
@@ -61,6 +79,24 @@ def _first_order(task: Task, policy: Shape | Policy | None, steps: int | None) -
     return Stage("opening", BPTT(), shape, head_start, 50 * cost) if suits else None
 
 
+def _may_need_memory(task: Task, steps: int | None) -> bool:
+    """And has the budget to begin again with it."""
+    shows_state = task.natural_scales() or (isinstance(task, Plant) and not task.observe)
+    fits = memory.HISTORIES[0] * (task.observations.size + task.actions.outputs) <= memory.MOST_INPUTS
+    return not shows_state and fits and (steps or math.inf) >= 3 * memory.SAMPLE
+
+
+def _tried_history(task: Task, recipe: Recipe) -> int:
+    """From random actions about the resting one."""
+    actor, weights, *_ = recipe.start(Linear())
+    rng, slots = np.random.default_rng(0), memory.SAMPLE // _TRIAL_STEPS
+    noise = distributions.unit_noise(rng, task.actions, _TRIAL_STEPS, slots) / 2
+    with open_rollouts(task, actor, 1, memory.SAMPLE) as rollouts:
+        rollouts.start(actor, seeds.draw(rng, slots), np.zeros(slots, int))
+        batch, _ = rollouts.collect(actor, weights, noise, seeds.draw(rng, _TRIAL_STEPS, slots))
+    return memory.needed_history(batch, task.actions)
+
+
 def _is_small(policy: Policy) -> bool:
     return not policy.actor.has_distribution or policy.actor.size <= SEARCHABLE
 
@@ -74,8 +110,9 @@ def _without_gradients(task: Task, policy: Shape | Policy | None, steps: int | N
         main = Stage("main", CMA() if searchable else NPG(), policy or linear)
         return [main, *(_model(task, steps) if main.policy == Linear() else ())]
     bounded = not task.actions.logits and (task.actions.bounded | getattr(task, "servos", False)).all()
-    learner = Stage("main", DPG() if bounded else TRPO(), policy or MLP())
-    return _race(task, learner, linear) if searchable else [learner]
+    learner, search = _race(task, Stage("main", DPG() if bounded else TRPO(), policy or MLP()), linear)
+    is_affordable = task.cheap or search.patience <= _RIVALS_SHARE * (steps or math.inf)
+    return [learner, search] if searchable and is_affordable else [learner]
 
 
 def _model(task: Task, steps: int | None) -> list[Stage]:

@@ -79,9 +79,19 @@ class Plan:
         names = {
             s.role: f"{s.method.name} ({recipe.actor(s.policy)})" for s in self.stages if s.role in (begun or ROLES)
         }
-        opening = names.pop("opening", None)
+        opening, finish = names.pop("opening", None), names.pop("finish", None) and begun
         racers = (", raced against " if begun else ", taking turns as needed with ").join(names.values())
-        return ", after a try of ".join(filter(None, [racers, opening]))
+        return ", after a try of ".join(filter(None, [racers, opening])) + ", finished by bptt" * bool(finish)
+
+    def notes(self, recipe: Recipe) -> list[str]:
+        """What `auto` found out about the task."""
+        shape = self.stages[0].policy
+        if recipe.policy or not shape or shape.history == 1:
+            return []
+        return [
+            "Earlier observations and actions tell what the present observation does not, so the policy remembers "
+            f"{shape.history} steps. Call policy.reset() at the start of each episode."
+        ]
 
     def to_json(self) -> dict[str, Any]:
         stages = [
@@ -134,13 +144,14 @@ def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
             f"method to auto or name a search, such as cma. It can start from what {method.name} has learnt."
         )
     elif isinstance(method, Auto):
-        stages = auto.stages(task, recipe.policy, steps)
+        stages = auto.stages(task, recipe, steps)
     else:
         usual = MLP() if method.family in ("learner", "first_order") and not task.natural_scales() else Linear()
         stages = [Stage("main", method, None if isinstance(recipe.policy, Policy) else recipe.policy or usual)]
     costs, checks = [], _checks(recipe, task)
     for index, stage in enumerate(stages):
         start = recipe.start(stage.policy)
+        start = start._replace(adapts=False, warm=True) if stage.role == "finish" else start
         if not start.actor.size:
             raise SteepestError("This Controller has no parameters to tune.")
         settings = _with_scenarios(stage.method, recipe, task)

@@ -219,7 +219,7 @@ def _checkpoint(folder: RunFolder, record: dict[str, Any], recipe: Recipe) -> mi
     header, arrays = storage.read_arrays(path, "checkpoint")
     with storage.damage_named(path):
         plans = [
-            stored.get("plan", {}) | dict.fromkeys(("budget", "patience", "episodes", "seconds"))
+            stored.get("plan", {}) | dict.fromkeys(("stages", "budget", "patience", "episodes", "seconds"))
             for stored in (header, record)
         ]
         same_release = plans[0].get("release") == plans[1].get("release")

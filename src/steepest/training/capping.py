@@ -86,7 +86,7 @@ class CountedRollouts(Rollouts):
         new = np.array([*{key: index for index, key in enumerate(keys) if key not in known}.values()], int)
         self.charge(len(new))
         for chosen in new[:, None] if self.path == "compiled" or not len(new) else [new]:  # One shape compiles once.
-            wanted = {"limit": limit, "record": record, "measure": True, "info": record}
+            wanted: dict[str, Any] = {"limit": limit, "record": record, "measure": True, "info": record}
             found = self._inner.play(actor, select(weights, None, chosen)[0], seeds[chosen], purpose, **wanted)
             self.overhead_steps += found.steps
             for place, index in enumerate(chosen):

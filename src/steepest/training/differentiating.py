@@ -15,9 +15,11 @@ from steepest.methods.first_order.settings import BPTT
 from steepest.planning.start import Start
 from steepest.policy import normaliser
 from steepest.policy.actors.base import Weights
+from steepest.rollouts import Rollouts
 from steepest.rollouts.adjoint import Differentiated, differentiate
 from steepest.rollouts.compiled import CompiledRollouts
 from steepest.tasks.plant.probing import best_reward
+from steepest.tasks.plant.smoothness import as_plant
 from steepest.training.driver import Candidate, Driver, Report
 
 _MEASURED = 100  # Batches that the normaliser follows.
@@ -35,7 +37,9 @@ class Course:
 
 
 class GradientDriver(Driver):
-    def __init__(self, settings: BPTT, start: Start, rollouts: CompiledRollouts, seed: int) -> None:
+    def __init__(self, settings: BPTT, start: Start, rollouts: Rollouts, seed: int) -> None:
+        plant = as_plant(rollouts.task)
+        self._compiled = CompiledRollouts(plant, rollouts.on_gpu)
         self._settings, self._start, self._rollouts, self._seed = settings, start, rollouts, seed
         self._state, self._moments = bptt.initial(start.weights.params), normaliser.empty(len(start.weights.gain))
         self._horizon = rollouts.task.horizon
@@ -52,7 +56,7 @@ class GradientDriver(Driver):
         rng = seeds.generator(self._seed, seeds.Purpose.TRAIN, done, 1)
         scenarios = seeds.draw(rng, settings.episodes)
         rollouts.charge(len(scenarios))
-        found = differentiate(rollouts, actor, weights, scenarios, limit, settings.leak)
+        found = differentiate(self._compiled, actor, weights, scenarios, limit, settings.leak)
         episodes = found.episodes
 
         def replay(chosen: Array) -> Episodes:
@@ -86,9 +90,13 @@ class GradientDriver(Driver):
         course.limit = min(shorter if runs_away else course.limit * 9 // 8, self._horizon)
 
     def _have_settled(self, found: Differentiated) -> Array:
-        best = best_reward(self._rollouts.task)
+        best = best_reward(self._compiled.task)
         is_whole = (found.episodes.lengths == self._horizon) & ~found.episodes.failed
         return is_whole & (best - found.fifths[-1] < _SETTLED * (best - found.least.mean()))
+
+    def adopt(self, weights: Weights) -> None:
+        self._start, self._state = self._start._replace(weights=weights), bptt.initial(weights.params)
+        self._course, self._levels = Course(self._horizon, 0), np.full_like(self._levels, np.nan)
 
     def candidates(self) -> list[Candidate]:
         points = (self._state.average, self._state.params)
@@ -99,6 +107,8 @@ class GradientDriver(Driver):
         return trees.flatten({"state": state, "delivered": self._weights(self._state.average)})
 
     def restore(self, saved: Mapping[str, Array]) -> bool:
+        if not self._settings.normalise:  # Its inputs' scale may have been adopted.
+            self._start = self._start._replace(weights=Weights(**trees.branch(saved, "delivered")))
         self._state = trees.refill(self._state, trees.branch(saved, "state.adam"))
         self._moments = trees.refill(self._moments, trees.branch(saved, "state.moments"))
         self._course = Course(**{k: np.asarray(v).item() for k, v in trees.branch(saved, "state.course").items()})

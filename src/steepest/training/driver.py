@@ -5,7 +5,7 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from steepest.core.batch import Episodes
+from steepest.core.batch import Batch, Episodes
 from steepest.core.trees import Array
 from steepest.methods.declare import Method
 from steepest.planning.start import Start
@@ -41,6 +41,8 @@ class Report(NamedTuple):
     ends_early: bool = False  # Whether episodes have been terminating.
     promise: float | None = None  # The return to hope for without exploration noise, if above `level`.
     settled: float = 0.0  # The share of recent episodes that ended up paying about as much as any state could.
+    batch: Batch | None = None  # Its transitions, if it learns from a batch of them.
+    is_fresh_start: bool = False  # Whether a new policy began with it, which is not stalled for being behind.
 
     @classmethod
     def of(cls, episodes: Episodes, level: float, **info: Any) -> "Report":
@@ -71,6 +73,10 @@ class Driver(abc.ABC):
     @abc.abstractmethod
     def restore(self, saved: Mapping[str, Array]) -> bool:
         """False if training goes on from fresh episodes, and so not exactly as it would have."""
+
+    def adopt(self, weights: Weights) -> None:
+        """Begin again from another method's policy, as a finish does."""
+        raise NotImplementedError
 
     @property
     def is_finished(self) -> bool:

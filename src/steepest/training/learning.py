@@ -102,19 +102,21 @@ class BatchDriver(LearnerDriver):
         if isinstance(rollouts, compiled.CompiledRollouts):
             with jax_scope(rollouts.on_gpu):
                 draws = (noise, episode_seeds, seeds.draw(rng), np.float64(progress))
-                self._state, rollouts.slots, self._info, outcomes, found = _collect_and_update(
+                self._state, rollouts.slots, self._info, whole, found = _collect_and_update(
                     learner, rollouts.task, self._state, rollouts.slots, *draws
                 )
-            batch = jax.device_get(outcomes)
+            batch = jax.device_get(whole._replace(observation=None, action=None, next_observation=None, valid=None))
             info, faults = self._fetch(), rollouts.describe(found, batch.failed)
         else:
             batch, faults = rollouts.collect(learner.actor, self._acting, noise, episode_seeds)
+            whole = batch
             info = self._learn(batch, rng, progress)
         check_steps(rollouts.task, batch, bool(faults))
         self._running, returns = self._running.add(batch)
         level, promise = self._running.outlook(rollouts.task.horizon, rollouts.task.termination == "failure")
         ends_early = self._running.has_terminations
-        return Report(self.cost, returns, int(batch.failed.sum()), level, info, tuple(faults), ends_early, promise)
+        failures = int(batch.failed.sum())
+        return Report(self.cost, returns, failures, level, info, tuple(faults), ends_early, promise, batch=whole)
 
     def _is_due_restart(self) -> bool:
         """Where nothing ends a long episode, a young policy gets stuck (on its back, say) and fills its memory
@@ -209,5 +211,4 @@ def _collect_and_update(
 ) -> tuple[Any, compiled.Slots, Info, Batch, compiled.Faults]:
     slots, batch, faults = compiled.collect(plant, learner.actor, slots, learner.acting(state), noise, episode_seeds)
     state, info = learner.update(state, batch, seed, progress)
-    outcomes = batch._replace(observation=None, action=None, next_observation=None, valid=None)
-    return state, slots, info, outcomes, faults
+    return state, slots, info, batch, faults

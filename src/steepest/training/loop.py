@@ -160,7 +160,6 @@ class Trainer:
 
     def _iterate(self) -> Row | None:
         progress, validator, schedule, budget = self._progress, self._validator, self._schedule, self._plan.budget
-        was_trying = schedule.is_trying
         share = max(progress.steps / budget, self._counted.played / self._plan.episodes if self._counted else 0)
         share, began = max(share, min(self._seconds / (self._plan.seconds or math.inf), 1)), time.perf_counter()
         try:
@@ -169,8 +168,10 @@ class Trainer:
         except Spent:
             self._is_spent = True
             return None
-        if was_trying and schedule.role != "opening":
+        if report.is_fresh_start:
             validator.marks.begin_again(progress.steps + 1)
+            self._plan = dataclasses.replace(self._plan, stages=tuple(schedule.stages.values()))
+            self.record["plan"] = self._plan.to_json()
         progress.steps += report.steps
         self._allowance.ledger.credit += report.steps * schedule.stages[schedule.role].step_cost
         validation = None
@@ -217,7 +218,8 @@ class Trainer:
         score, policy = found.score, self._policy(best.candidate)
         facts = recipe.task.assess(policy)
         self._note_faults([])
-        notes = [*progress.notes, *(folder.unsaved.values() if folder else ()), *self._rollouts.task.notes(score)]
+        notes = [*self._plan.notes(recipe), *progress.notes, *(folder.unsaved.values() if folder else ())]
+        notes += self._rollouts.task.notes(score)
         if progress.faults:
             notes.append(
                 f"{progress.faults:,} episodes gave a number that was not finite, and counted as failures. "

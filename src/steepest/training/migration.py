@@ -71,7 +71,7 @@ def in_format_3(header: dict[str, Any], arrays: dict[str, Array], recipe: Recipe
     if header["version"] >= 3:
         return header, arrays
     driver, ledger = trees.branch(arrays, "driver"), header["ledger"]
-    parts = {role: trees.branch(driver, name) for role, name in zip(ROLES, _PLACES, strict=True)}
+    parts = {role: trees.branch(driver, name) for role, name in zip(ROLES, _PLACES, strict=False)}
     if "standings.turn" not in driver:
         parts["main"] = driver
     last = 2 if driver.get("opening.is_open") else int(driver.get("standings.last", 0))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from steepest.core import tracing
+from steepest.core import seeds, tracing
 from steepest.core.errors import SteepestError
 from steepest.core.trees import Array
 from steepest.policy.actors.base import Actor, Weights
@@ -21,13 +21,29 @@ def suits_gradients(task: Task, actor: Actor) -> bool:
 
 def gradient_obstacle(task: Task, actor: Actor) -> str | None:
     """Why reverse mode gives nothing to follow for this policy on a task in its fastest form, or None."""
-    if not isinstance(task, Plant):
-        return "it needs a Plant that JAX can trace"
+    if not (isinstance(task, Plant) or task.natural_scales()):
+        return "it needs a Plant that JAX can trace, or a LinearSystem"
     if not all(leaf.kind == "Box" and leaf.dtype.startswith("float") for leaf in task.actions.leaves):
         return "its actions are discrete"
     if not actor.traceable:
         return "JAX cannot trace the Controller's function"
-    return _traced_obstacle(task, actor)
+    return _traced_obstacle(as_plant(task), actor)
+
+
+def as_plant(task: Any) -> Plant:
+    """A Plant itself, or a LinearSystem's equations as one."""
+    if isinstance(task, Plant):
+        return task
+
+    def normal(key: Array) -> Array:
+        xp = key.__array_namespace__()
+        return seeds.normal(xp, key[:1].astype(np.uint64), len(task.A))[0]
+
+    def step(x: Array, u: Array, key: Array) -> tuple[Array, Array, bool]:
+        x = task.A @ x + task.B @ u + task.noise_std * normal(key)
+        return x, -(x @ task.Q @ x + u @ task.R @ u), False
+
+    return Plant(lambda key: task.x0 + task.x0_std * normal(key), step, task.action_space, task.horizon)
 
 
 @functools.lru_cache(maxsize=4)
