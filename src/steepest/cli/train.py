@@ -22,7 +22,11 @@ def train(
     method: Annotated[str, typer.Option(metavar="NAME", help="See `steepest list`.")] = "auto",
     policy: Annotated[
         str | None,
-        typer.Option(metavar="KIND", help="linear, bilinear, mlp, pid, pi, a saved policy, or file.py:name."),
+        typer.Option(
+            metavar="KIND",
+            help="linear, bilinear or mlp, with any layers and history, as in mlp:128x128,history=4; pid or pi; "
+            "a saved policy; or file.py:name.",
+        ),
     ] = None,
     steps: options.Steps = None,
     episodes: options.Episodes = None,

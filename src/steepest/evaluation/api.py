@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from steepest.core import seeds
+from steepest.core import seeds, trees
 from steepest.core.batch import Episodes
 from steepest.core.errors import SteepestError, checked_seed, whole_number
 from steepest.core.trees import Array
@@ -19,6 +19,7 @@ from steepest.evaluation.requirements import Measures, Specification, specify
 from steepest.evaluation.results import Evaluation, Sweep
 from steepest.evaluation.trajectory import Recording, Replays, Trajectory
 from steepest.rollouts.pieces import join_episodes
+from steepest.tasks import rationing
 from steepest.tasks.base import Task
 from steepest.tasks.resolve import TaskLike, resolve
 
@@ -54,7 +55,9 @@ def evaluate(
     """
     rng = seeds.generator(checked_seed(seed), seeds.Purpose.EVALUATE)
     scenarios = seeds.draw(rng, whole_number("episodes", episodes, most=MAX_EPISODES))
-    specification = specify(resolve(task, env_args), measures, require, objective, corners)
+    resolved = resolve(task, env_args, policy)
+    rationing.examine(resolved)
+    specification = specify(resolved, measures, require, objective, corners)
     resolved = specification.task
     record = record or not resolved.repeatable  # Such episodes cannot be played again.
     player = Player(policy, resolved, workers)
@@ -99,14 +102,23 @@ def _varied(task: TaskLike, args: Mapping[str, Any], parameter: str, value: Any)
 
 
 def _score(player: Player, scenarios: Array, specification: Specification, record: bool) -> Evaluation:
-    played, values, kept = _play(player, scenarios, specification, record)
+    task, notes = specification.task, []
+    # Any function may have a randomness of its own.
+    if task.is_deterministic and not task.corners and player.policy and len(scenarios) > 1:
+        played, values, kept = _play(player, scenarios[:1], specification, record=True)
+        outcomes = Episodes(*played[:5], info=played.info), values
+        copies, values = trees.map_leaves(lambda _, one: one.repeat(len(scenarios)), outcomes)
+        played, kept = copies._replace(faults=played.faults), kept * len(scenarios)
+        notes.append("The task has no randomness, so one episode stands for all.")
+    else:
+        played, values, kept = _play(player, scenarios, specification, record)
 
     def replay(chosen: Array) -> Episodes:
         return join_episodes([episodes for _, episodes in player.groups(scenarios[chosen], record=True)])
 
     def examine() -> Findings:
         examined, episodes, measures = scenarios, played, values
-        if len(corners := specification.task.corner_scenarios):
+        if len(corners := task.corner_scenarios):
             more, theirs, _ = _play(player, corners, specification, record=False)
             examined, episodes = np.append(scenarios, corners), join_episodes([played, more])
             measures = {name: np.append(values[name], theirs[name]) for name in values}
@@ -125,7 +137,7 @@ def _score(player: Player, scenarios: Array, specification: Specification, recor
         values,
         kept or Replays(player, scenarios, played.returns),
         player.task.assess(player.policy) if player.policy else {},
-        player.task.notes(played),
+        player.task.notes(played) + notes,
         specification,
         functools.cache(examine),
     )

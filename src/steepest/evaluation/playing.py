@@ -44,8 +44,10 @@ class Player:
 
     @property
     def group_size(self) -> int:
-        if self.actor.shares_memory or not (self._is_compiled or self.task.fastest(False).copyable):
+        if self.actor.shares_memory:
             return 1
+        if not (self._is_compiled or (task := self.task.fastest(False)).copyable):
+            return task.max_slots
         episode_bytes = 8 * self.task.horizon * (2 * self.actor.input_size + self.task.actions.size + 3)
         return int(np.clip(_GROUP_BYTES // episode_bytes, 1, _GROUP_EPISODES))
 

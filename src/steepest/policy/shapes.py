@@ -1,6 +1,7 @@
 """The kinds of network that a user can ask for."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -45,6 +46,30 @@ class MLP(Shape):
             raise SteepestError(f"hidden must list the layers' widths, such as (64, 64), not {self.hidden!r}.")
         object.__setattr__(self, "hidden", tuple(whole_number("A layer's width", n) for n in self.hidden))
         super().__post_init__()
+
+
+KINDS: dict[str, Any] = {"linear": Linear, "bilinear": Bilinear, "mlp": MLP}
+_HISTORY = re.compile(r"(?:^|,)history=(\d{1,9})(?=,|$)")
+_WIDTHS = re.compile(r"(?:hidden=)?\d+([x,]\d+)*")
+
+
+def parse(text: str) -> Shape | None:
+    """From a name such as "mlp", "linear:history=4" or "mlp:128x128,history=4". None if it names no kind."""
+    name, options, *_ = [*re.split("[:,]", text.lower().replace(" ", ""), maxsplit=1), ""]
+    if name not in KINDS:
+        return None
+    history = _HISTORY.search(options)
+    layers = _HISTORY.sub("", options, count=1).lstrip(",")
+    given: dict[str, Any] = {"history": int(history[1])} if history else {}
+    if layers and not _WIDTHS.fullmatch(layers):
+        example = "mlp:128x128, mlp:history=4 or mlp:128x128,history=4" if name == "mlp" else f"{name}:history=4"
+        raise SteepestError(f"The policy {text!r} is not understood. Write it like {example}.")
+    if layers and name != "mlp":
+        raise SteepestError(f"A {name} policy has no hidden layers. Write mlp:{layers}, or {name}:history=4.")
+    if layers:
+        given["hidden"] = tuple(map(int, re.findall(r"\d+", layers)))
+    shape: Shape = KINDS[name](**given)
+    return shape
 
 
 def to_json(shape: Shape) -> dict[str, Any]:

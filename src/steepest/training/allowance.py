@@ -32,6 +32,7 @@ _TRIAL_STEPS = 330  # What examining an environment usually takes. The true coun
 _CLOSING_EPISODES = 17  # The last screen, the score and the comparison with the start.
 _DEAR_ROUND, _BESIDE = 5, 3  # Episodes in the first round of the score, and of that comparison.
 _SPACING, _SPACING_NEAR_TARGET = 0.05, 0.02  # Of the steps so far: late in a run, a policy changes slowly.
+_BRIEF = 10  # Steps.
 _NEAR = 0.1  # Of the target.
 _TIME_SHARE = 0.05
 _FEW = 16  # With a smaller set under a cap, a run cannot spare the episodes to validate on the way.
@@ -119,7 +120,8 @@ class Allowance:
         if not self.is_frugal:
             return ample
         # Episodes of a few steps are cheap, and a few dozen can all miss a rare loss.
-        return min(ample, max(self.spare(steps) - _BESIDE * self.ledger.length, ample / self.ledger.length))
+        least = ample * (1 / self.ledger.length - 1 / _BRIEF)
+        return min(ample, max(self.spare(steps) - _BESIDE * self.ledger.length, least))
 
     def rounds_beside(self, scored: int, steps: int) -> list[int]:
         """On how many of the `scored` episodes to compare with the start, if each look leaves a doubt."""

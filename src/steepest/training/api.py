@@ -65,8 +65,8 @@ def train(
         task: A Gymnasium id, environment or function that makes one; a `LinearSystem`, `Plant` or
             `MujocoTask`; or "file.py:name". `env_args` go to whatever makes it.
         method: A name, or settings such as `TRPO(max_kl=0.02)`.
-        policy: "linear", "bilinear", "mlp", `Linear`, `Bilinear`, `MLP`; or a start: a `Controller`, a policy
-            or a gain matrix.
+        policy: "linear", "bilinear" or "mlp", with any layers and history, as in "mlp:128x128,history=4";
+            `Linear`, `Bilinear` or `MLP`; or a start: a `Controller`, a policy or a gain matrix.
         steps: The budget of simulator steps. Without it, the run ends when it has converged.
         target: Stop once fresh episodes confirm this return.
         workers: Threads or processes for the simulator. The result does not depend on it.

@@ -191,6 +191,7 @@ class Trainer:
                 "best": validator.best.mean if validator.best else None,
                 "method": schedule.stages[schedule.role].method.name,
                 **({"episodes_played": self._counted.played} if self._counted else {}),
+                **({} if len(report.returns) else {"estimated_return": report.level}),
                 **report.info,
             }
         )

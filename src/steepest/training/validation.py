@@ -103,12 +103,13 @@ class Validator:
 
     def snapshot(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """A candidate's actor is stored as its shape, or as None if it is that of the user's start."""
-        kinds, arrays = {}, {}
+        kinds, arrays, start = {}, {}, getattr(self._recipe.policy, "actor", None)
         for name, scored in zip(_KEPT, (self._champion, self._challenger, self.scorer.upheld), strict=True):
             if scored:
-                method, actor, weights = scored.candidate
-                shape = None if actor == getattr(self._recipe.policy, "actor", None) else shapes.to_json(actor)
-                kinds[name], arrays[name] = {"method": method, "policy": shape}, scored._replace(candidate=weights)
+                actor: Any = scored.candidate.actor
+                shape = None if actor == start else shapes.to_json(actor)
+                kinds[name] = {"method": scored.candidate.method, "policy": shape}
+                arrays[name] = scored._asdict() | {"candidate": scored.candidate.weights}
         state = vars(self.allowance.ledger) | vars(self.scorer.tries) | vars(self.marks) | vars(self.record)
         return state | {"kept": kinds}, trees.flatten(arrays)
 
