@@ -51,6 +51,7 @@ class Episodes(NamedTuple):
     info: Mapping[str, Extremes] | None = None  # The numbers in an environment's `info`, if asked for.
     step_info: Mapping[str, Array] | None = None  # The same as `[T, E]`, with trajectories; NaN where not given.
     states: Any = None  # A compiled plant's `[T + 1, E, ...]` states, with trajectories and `info`.
+    successes: Array | None = None  # `is_success` in each one's last `info`, as 1, 0 or NaN; None if none had it.
 
     @property
     def steps(self) -> int:

@@ -4,6 +4,8 @@ import abc
 from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
+import numpy as np
+
 from steepest.core.batch import Batch, Episodes
 from steepest.core.trees import Array
 from steepest.policy.actors.base import Actor, Weights
@@ -21,6 +23,7 @@ class Rollouts(abc.ABC):
     overhead_steps = 0  # Spent on neither training nor scoring: examining the task, replaying episodes.
     is_counted = False  # Whether episodes count against a cap, so that none may be played to fill a shape.
     on_gpu = False  # Whether this job's programs belong on a GPU, where there is one.
+    successes: Array = np.zeros(0)  # As `Episodes.successes`, of the whole episodes that ended in the latest call.
     groups_episodes = False  # Whether, for a network, `play` takes a row of parameters for each group of episodes.
 
     @abc.abstractmethod
@@ -63,6 +66,10 @@ class Rollouts(abc.ABC):
     @abc.abstractmethod
     def restore(self, actor: Actor, slots: list[Mapping[str, Array]]) -> bool:
         """Reopen the slots. False means that the task could not be put back, and `start` is needed."""
+
+    def _noted(self, episodes: Episodes) -> Episodes:
+        self.successes = np.zeros(0) if episodes.successes is None else episodes.successes[~episodes.cut]
+        return episodes
 
     def charge(self, episodes: int) -> None:  # noqa: B027 (only a cap counts them)
         """Announce episodes that are about to be played by other means."""

@@ -8,10 +8,11 @@ import numpy as np
 
 from steepest.core import trees
 from steepest.core.batch import Batch, Episodes
+from steepest.core.seeds import derive
 from steepest.core.trees import Array
 from steepest.policy.actors.base import Actor, Weights
 from steepest.rollouts.base import Rollouts
-from steepest.rollouts.pieces import join_episodes, select
+from steepest.rollouts.pieces import if_any, join_episodes, select
 from steepest.rollouts.stepping import Stepper
 from steepest.rollouts.whole_episodes import play_round
 from steepest.tasks.base import Simulations, Task, exit_named
@@ -46,14 +47,16 @@ class HostRollouts(Rollouts):
 
     @exit_named()
     def start(self, actor: Actor, seeds: Array, ages: Array) -> None:
-        count = len(seeds)
-        inputs, memory = Stepper(self.task, self._open_slots(count), actor, count).reset(np.arange(count), seeds)
+        count, simulations = len(seeds), self._open_slots(len(seeds))
+        inputs, memory = Stepper(self.task, simulations, actor, count).reset(np.arange(count), seeds)
+        ages = ages * (not simulations.is_lockstep)  # There, an episode that is cut short only leaves its slot idle.
         self._slots = _Slots(inputs, memory, seeds.copy(), ages.copy(), ages.copy())
 
     def collect(self, actor: Actor, weights: Weights, noise: Array, seeds: Array) -> tuple[Batch, list[str]]:
         with _stepping(actor):
-            if self._open and self._open.disturbed and not self.restore(actor, self.snapshot()):
-                self.start(actor, self._slots.seed, np.zeros_like(self._slots.age))
+            is_disturbed = self._open and self._open.disturbed
+            if is_disturbed and not (self.task.repeatable and self.restore(actor, self.snapshot())):
+                self.start(actor, derive(seeds[0], np.uint64(0)) >> np.uint64(32), np.zeros_like(self._slots.age))
             return self._collect(actor, weights, noise, seeds)
 
     def _collect(self, actor: Actor, weights: Weights, noise: Array, seeds: Array) -> tuple[Batch, list[str]]:
@@ -62,6 +65,7 @@ class HostRollouts(Rollouts):
         stepper, max_steps = Stepper(self.task, self._open, actor, len(age)), self.task.max_steps
         last = np.where(head_start > 0, self.task.horizon, max_steps)
         inputs, bound, rows = stepper.admit(inputs), actor.bind(np, weights), []
+        valid, successes = np.ones(seeds.shape, bool), [np.zeros(0)]
         for t, kick in enumerate(noise * weights.spread):
             sample, memory, step, faulty = stepper.step(bound, inputs, memory, kick, seed, age - head_start)
             following, older = actor.inputs(np, step.observation, memory), age + 1
@@ -70,13 +74,18 @@ class HostRollouts(Rollouts):
                 truncated |= step.truncated
             rows.append((inputs, sample, step.reward, step.terminated, truncated, faulty, following, age))
             inputs, age = following, older
-            (ended,) = (step.terminated | truncated).nonzero()
+            is_over = step.terminated | truncated
+            if (idle := self._open.idle) is not None:
+                valid[t] = ~idle
+            (ended,) = (is_over if idle is None else is_over | idle).nonzero()
             if len(ended):
-                inputs = inputs.copy()
+                inputs, is_whole = inputs.copy(), is_over & (step.terminated | (head_start == 0))
+                successes.append(stepper.successes(is_whole.nonzero()[0]))
                 seed[ended], age[ended], head_start[ended], last[ended] = seeds[t, ended], 0, 0, max_steps
-                inputs[ended], memory[ended] = stepper.reset(ended, seed[ended])
+                inputs[ended], memory[ended] = stepper.reset(ended, seed[ended], others_go_on=True)
         self._slots = _Slots(inputs, memory, seed, age, head_start)
-        batch = Batch._make([*map(np.array, zip(*rows, strict=True)), np.ones(seeds.shape, bool)])
+        batch = Batch._make([*map(np.array, zip(*rows, strict=True)), valid])
+        self.successes = np.zeros(0) if (flags := if_any(np.concatenate(successes))) is None else flags
         return stepper.finish(batch), stepper.faults
 
     def play(
@@ -103,7 +112,7 @@ class HostRollouts(Rollouts):
                 own_weights, own_noise = select(weights, noise, chosen)
                 stepper, options = Stepper(self.task, simulations, actor, capacity), (limit, own_noise, record, measure)
                 rounds.append(play_round(self.task, stepper, actor, own_weights, seeds[chosen], *options))
-        return join_episodes(rounds)
+        return self._noted(join_episodes(rounds))
 
     def snapshot(self) -> list[Mapping[str, Array]]:
         simulations = self._open
@@ -130,11 +139,12 @@ class HostRollouts(Rollouts):
 
     def _open_slots(self, count: int) -> Simulations:
         """Copies are used again, since one may take a tenth of a second to make, and many megabytes."""
-        if self._open and self.task.copyable and self._opened == count:
+        if self._open and (self.task.copyable or not self.task.repeatable) and self._opened == count:
             return self._open
         if self._open:
             self._open.close()
         self._open, self._opened = self.task.simulations(count, self._threads), count
+        self._open.runs_on = True
         return self._open
 
     def _pool(self, purpose: Hashable, count: int) -> tuple[Simulations, int]:

@@ -42,7 +42,13 @@ def join_episodes(pieces: Sequence[Episodes], order: Array | slice = slice(None)
                 :, order
             ]
     outcome = join([piece[:5] for piece in pieces])
-    return Episodes._make([*outcome, inputs, trajectories, faults, info or None, step_info or None, None])
+    flags = [np.full(len(piece.lengths), np.nan) if piece.successes is None else piece.successes for piece in pieces]
+    successes = if_any(np.concatenate(flags)[order])
+    return Episodes._make([*outcome, inputs, trajectories, faults, info or None, step_info or None, None, successes])
+
+
+def if_any(successes: Array) -> Array | None:
+    return None if np.isnan(successes).all() else successes
 
 
 def _steps_of(piece: Episodes, name: str, steps: int) -> Array:

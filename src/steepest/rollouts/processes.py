@@ -30,8 +30,9 @@ class ProcessRollouts(Rollouts):
 
     def collect(self, actor: Actor, weights: Weights, noise: Array, seeds: Array) -> tuple[Batch, list[str]]:
         results = self._call("collect", [(actor, weights, noise[:, s], seeds[:, s]) for s in self._open])
-        batch = join_batches([batch for batch, _ in results], _undeal(self._open))
-        return batch, [fault for _, faults in results for fault in faults]
+        batches, faults, successes = zip(*results, strict=True)
+        self.successes = np.concatenate(successes)
+        return join_batches(batches, _undeal(self._open)), [fault for own in faults for fault in own]
 
     def play(
         self,
@@ -47,7 +48,7 @@ class ProcessRollouts(Rollouts):
         pieces = [select(weights, noise, hand) for hand in hands]
         jobs = [(actor, own, seeds[hand], purpose) for (own, _), hand in zip(pieces, hands, strict=True)]
         results = self._call("play", jobs, [options | {"noise": own} for _, own in pieces])
-        return join_episodes(results, _undeal(hands))
+        return self._noted(join_episodes(results, _undeal(hands)))
 
     def snapshot(self) -> list[Mapping[str, Array]]:
         slots = [slot for own in self._call("snapshot", [()] * len(self._open)) for slot in own]
@@ -89,4 +90,5 @@ def _load(task: Task, slots: int) -> None:
 
 
 def _run(name: str, arguments: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
-    return getattr(_local[0], name)(*arguments, **options)
+    result = getattr(_local[0], name)(*arguments, **options)
+    return (*result, _local[0].successes) if name == "collect" else result

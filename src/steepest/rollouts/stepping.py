@@ -33,11 +33,16 @@ class Stepper:
             self._running = np.zeros(self._capacity, bool)
             self._running[live] = True
 
-    def reset(self, slots: Array, seeds: Array) -> tuple[Array, Array]:
+    def reset(self, slots: Array, seeds: Array, others_go_on: bool = False) -> tuple[Array, Array]:
         """The first inputs and memory of new episodes."""
         self._task.episodes_begun += len(slots)
+        seen = (self._simulations.renew if others_go_on else self._simulations.reset)(slots, seeds)
         memory = self._actor.blank(np, len(slots))
-        return self.admit(self._actor.inputs(np, self._simulations.reset(slots, seeds), memory)), memory
+        return self.admit(self._actor.inputs(np, seen, memory)), memory
+
+    def successes(self, slots: Array) -> Array:
+        flags = self._simulations.successes(slots)
+        return np.full(len(slots), np.nan) if flags is None else flags
 
     def admit(self, inputs: Array) -> Array:
         """Inputs that no step has checked. A bad one is kept as NaN, and fails its episode at the next step."""
@@ -62,6 +67,8 @@ class Stepper:
             return sample, memory, step, self._never
         columns = first_fault(np, inputs, action, observation, reward)
         faulty = columns >= 0
+        if (idle := self._simulations.idle) is not None:  # Such a copy may be left with anything.
+            observation[idle[self._live]], faulty = 0.0, faulty & ~idle[self._live]
         for row in np.flatnonzero(faulty):
             time, cause = np.broadcast_to(times, len(faulty))[row] + 1, self._simulations.fault(self._live[row])
             self.faults.append(describe_fault(self._task, seeds[row], time, columns[row], cause))

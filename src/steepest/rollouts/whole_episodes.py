@@ -7,7 +7,7 @@ import numpy as np
 from steepest.core.batch import Batch, Episodes, Extremes
 from steepest.core.trees import Array
 from steepest.policy.actors.base import Actor, Weights
-from steepest.rollouts.pieces import episode_moments, select
+from steepest.rollouts.pieces import episode_moments, if_any, select
 from steepest.rollouts.stepping import Stepper
 from steepest.tasks.base import Task
 
@@ -28,7 +28,7 @@ def play_round(
     stepper.keep(live)
     bound, (inputs, memory) = actor.bind(np, weights), stepper.reset(live, seeds)
     lengths, failed, faulted = np.full(count, limit), np.zeros(count, bool), np.zeros(count, bool)
-    final_rewards = np.zeros(count)
+    final_rewards, successes = np.zeros(count), np.full(count, np.nan)
     # Sums are taken from each episode's first inputs, which keeps a large offset out of the variance.
     first = origin = inputs
     totals = [np.zeros(count), *np.zeros((2 * measure, *first.shape))]
@@ -55,6 +55,7 @@ def play_round(
         if np.count_nonzero(ended):
             done, going = live[ended], ~ended
             lengths[done], faulted[done] = t + 1, faulty[ended]
+            successes[done] = stepper.successes(done)
             final_rewards[done] = np.where(step.terminated, step.reward, 0.0)[ended]
             if task.termination == "failure":
                 failed[done] = step.terminated[ended]
@@ -71,7 +72,7 @@ def play_round(
     for total, partial in zip(totals, sums, strict=True):
         total[live] = partial
     cut = np.zeros(count, bool)
-    cut[live] = limit < task.max_steps
+    cut[live], successes[live] = limit < task.max_steps, stepper.successes(live)
     moments = episode_moments(np, lengths, faulted, first, *totals[1:]) if measure else None
     trajectories = stepper.finish(_scatter(rows, count)) if record else None
     step_info = {name: np.full((len(rows), count), np.nan) for name in extremes if record}
@@ -79,7 +80,8 @@ def play_round(
         for name, values in numbers.items():
             step_info[name][t, slots] = values
     outcome = (totals[0], lengths, failed | faulted, cut, final_rewards)
-    return Episodes(*outcome, moments, trajectories, tuple(stepper.faults), extremes or None, step_info or None)
+    reported = (extremes or None, step_info or None, None, if_any(successes))
+    return Episodes(*outcome, moments, trajectories, tuple(stepper.faults), *reported)
 
 
 def _widen(extremes: dict[str, Extremes], numbers: dict[str, Array], live: Array, count: int) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 
 from steepest.core.errors import SteepestError, unknown
+from steepest.tasks.base import Task
 
 MODEL_FILES = (".xml", ".mjcf", ".urdf")
 
@@ -50,10 +51,14 @@ _ROBOT = """A robot's model is not yet a task: it has no reward. Write this as r
 
 def for_object(given: Any) -> str | None:
     kind = given if isinstance(given, type) else type(given)
-    if issubclass(kind, gymnasium.Env) or hasattr(kind, "action_spec"):
+    if hasattr(given, "all_env_ids") and not issubclass(kind, gymnasium.Env):
+        return "Make this pool with envpool.make_gymnasium."
+    if issubclass(kind, gymnasium.Env | gymnasium.vector.VectorEnv | Task) or hasattr(kind, "action_spec"):
         return None
-    if issubclass(kind, gymnasium.vector.VectorEnv) or hasattr(given, "num_envs"):
-        return "Pass one environment, not a vector environment: Steepest makes its own copies."
+    if hasattr(given, "num_envs"):
+        return "A batch of environments must be a gymnasium.vector.VectorEnv. Or pass one, and Steepest will copy it."
+    if hasattr(given, "transfers") or (hasattr(given, "poles") and not hasattr(given, "A")):
+        return "A model is not yet a task. Close a loop around it: steepest.Loop(model, limits=(low, high))."
     if hasattr(given, "A") and hasattr(given, "B"):
         return "A state-space model needs a cost: use LinearSystem.from_state_space(model, Q, R), or Loop(model)."
     if kind.__name__ in ("MjModel", "MjSpec"):

@@ -43,7 +43,8 @@ class Step(NamedTuple):
             name: latest((self.info or {}).get(name, np.nan), new) for name, new in later.info.items()
         }
         observation, terminated = latest(self.observation, later.observation), latest(self.terminated, later.terminated)
-        return Step(observation, latest(self.reward, self.reward + later.reward), terminated, None, info)
+        truncated = None if later.truncated is None else latest(self.truncated, later.truncated)
+        return Step(observation, latest(self.reward, self.reward + later.reward), terminated, truncated, info)
 
 
 class Traits(NamedTuple):
@@ -72,6 +73,9 @@ class Simulations(abc.ABC):
     """A fixed number of slots, stepped from Python. No slot's results may depend on another slot."""
 
     reports = False  # Set to ask for `Step.info`.
+    runs_on = False  # Set if episodes will stay open between calls.
+    is_lockstep = False  # True if no slot can be reset alone.
+    idle: Array | None = None  # The slots whose rows in the latest step were no transitions, in lockstep.
 
     @property
     def disturbed(self) -> bool:
@@ -81,6 +85,10 @@ class Simulations(abc.ABC):
     @abc.abstractmethod
     def reset(self, slots: Array, seeds: Array) -> Array:
         """Start an episode in each of `slots` (sorted), and return their flat observations."""
+
+    def renew(self, slots: Array, seeds: Array) -> Array:
+        """The same, for slots that have just ended an episode or been idle, while the others go on."""
+        return self.reset(slots, seeds)
 
     @abc.abstractmethod
     def step(self, actions: Array, running: Array | None) -> Step:
@@ -95,6 +103,10 @@ class Simulations(abc.ABC):
 
     def fault(self, slot: int) -> str | None:
         """The simulator's own account of why a slot's last step was not finite."""
+        return None
+
+    def successes(self, slots: Array) -> Array | None:
+        """`is_success` in each one's latest `info`, as 1 or 0, or NaN where there was none."""
         return None
 
     def close(self) -> None:  # noqa: B027 (most simulations hold nothing to release)
@@ -140,6 +152,7 @@ class Task(abc.ABC):
     time_limited = True  # False when `horizon` is only a guard against endless episodes.
     finite_horizon = False  # True when nothing after the horizon matters, so that it ends the return.
     path = "arrays"  # What the host's rollouts call themselves on this task.
+    has_info = False  # Whether its steps can give named numbers beside the reward.
     cheap = False  # True when a step costs far less than learning from it.
     max_slots = 128  # The most simulations worth stepping side by side.
     overhead_steps = 0  # Spent on examining it, and not yet counted by any rollouts.
@@ -226,18 +239,17 @@ class Task(abc.ABC):
 
     def notes(self, episodes: Outcomes) -> list[str]:
         """What every result from these episodes must say."""
-        traits, notes = self.traits, []
-        if traits.guard and (length := int(episodes.lengths.max())) in (traits.guard, traits.longest):
-            notes.append(
-                f"The environment showed no time limit, so episodes were cut at {length:,} steps. "
-                "Set one with --env-arg max_episode_steps=N."
-            )
-        if not traits.repeatable:
-            notes.append(
-                "A seed does not decide this task's episodes, so they were played in turn on one environment, and "
-                "may not repeat. For speed and repeatability, let reset(seed=...) set all of its state."
-            )
-        return notes
+        unseeded = (
+            "A seed does not decide this task's episodes, so they were played in turn on one environment, and "
+            "may not repeat. For speed and repeatability, let reset(seed=...) set all of its state."
+        )
+        return self.cut_notes(episodes) + [unseeded] * (not self.repeatable)
+
+    def cut_notes(self, episodes: Outcomes) -> list[str]:
+        length = int(episodes.lengths.max())
+        cut = f"The environment showed no time limit, so episodes were cut at {length:,} steps. "
+        is_cut = length in (self.traits.guard, self.traits.longest)
+        return [cut + "Set one with --env-arg max_episode_steps=N."] * is_cut
 
     def facts(self) -> dict[str, Any]:
         return dict(identify(self)["facts"])

@@ -2,22 +2,26 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from steepest.core.errors import SteepestError, whole_number
 from steepest.core.trees import Array, Namespace
+from steepest.policy.loading import load
+from steepest.policy.policy import FILE_NAME, Policy
 from steepest.tasks.base import Simulations, Step, Task
 from steepest.tasks.plant.dynamics import Episode
 from steepest.tasks.plant.task import Plant
 
+REPEAT = "action_repeat"
 MAX_REPEAT = 10_000
 
 
 def held(task: Task, repeat: Any) -> Task:
     """`task` with this action repeat, in place of any that it has."""
-    repeat, task = whole_number("action_repeat", repeat, most=MAX_REPEAT), task.unheld or task
+    repeat, task = whole_number(REPEAT, repeat, most=MAX_REPEAT), task.unheld or task
     if repeat == 1:
         return task
     if hasattr(task, "design"):
@@ -25,6 +29,22 @@ def held(task: Task, repeat: Any) -> Task:
     holder = task.holding(repeat) or (HeldPlant(task, repeat) if isinstance(task, Plant) else Held(task, repeat))
     holder.unheld, holder.action_repeat, holder.origin, holder.label = task, repeat, task.origin, task.label
     return holder
+
+
+def as_trained(task: Task, policy: Any) -> Task:
+    """With the action repeat of a trained policy. Anything else acts at the task's own rate."""
+    if (repeat := repeat_of(policy)) in (None, task.action_repeat):
+        return task
+    own = held(task, repeat)
+    return own.with_corners(task.corners) if task.corners and isinstance(own, Plant) else own
+
+
+def repeat_of(policy: Any) -> Any:
+    """What a policy, or the one at a path, was trained with; None for anything else."""
+    if isinstance(policy, str | Path) and (Path(policy).is_file() or Path(policy, FILE_NAME).is_file()):
+        policy = load(policy)
+    trained_on = policy.about.get("task") if isinstance(policy, Policy) else None
+    return trained_on.get(REPEAT, 1) if isinstance(trained_on, dict) else None
 
 
 class Held(Task):
@@ -82,6 +102,9 @@ class HeldSimulations(Simulations):
     def restore(self, slot: int, saved: Mapping[str, Array]) -> bool:
         self._time[slot] = saved["own_steps"]
         return self._inner.restore(slot, saved)
+
+    def successes(self, slots: Array) -> Array | None:
+        return self._inner.successes(slots)
 
     def fault(self, slot: int) -> str | None:
         return self._inner.fault(slot)

@@ -15,21 +15,20 @@ from typing import Any, TypeAlias
 import gymnasium
 
 from steepest.core.errors import SteepestError, missing_extra, unknown, whole_number
-from steepest.policy.loading import load
-from steepest.policy.policy import FILE_NAME, Policy
 from steepest.tasks import advice
 from steepest.tasks.base import MAX_HORIZON, Origin, Task
 from steepest.tasks.facts import digest
 from steepest.tasks.gym import copying, dm
 from steepest.tasks.gym.global_random import make_repeatably
 from steepest.tasks.gym.simulations import layers
-from steepest.tasks.repeat import held
+from steepest.tasks.gym.vector import VectorTask
+from steepest.tasks.repeat import REPEAT, held, repeat_of
 from steepest.tasks.twins.task import GymnasiumTask
 
 TaskLike: TypeAlias = Any
 """A name, a path, a `Task`, a `gymnasium.Env`, or a function that makes a task or an environment."""
 
-REPEAT = "action_repeat"
+LIMIT = "max_episode_steps"
 BUILT_IN = ("lqr/double-integrator", "lqr/laplacian")
 SYSTEM_FILES = (".toml", ".npz", ".mat")
 
@@ -43,24 +42,16 @@ def resolve(task: TaskLike, args: Mapping[str, Any] | None = None, policy: Any =
     """A trained `policy` brings its action repeat, unless one is given."""
     given = dict(args or {})
     is_said = REPEAT in given or (isinstance(task, Task) and (task.action_repeat > 1 or REPEAT in task.origin.args))
-    if not is_said and (repeat := repeat_of(policy)) != 1:
+    if not is_said and (repeat := repeat_of(policy)) not in (None, 1):
         given[REPEAT] = repeat
     with _no_mujoco_log():
         return _from_name(str(task), given) if isinstance(task, str | Path) else _from_object(task, given)
 
 
-def repeat_of(policy: Any) -> Any:
-    """What a policy, or the one at a path, was trained with; 1 for anything else."""
-    if isinstance(policy, str | Path) and (Path(policy).is_file() or Path(policy, FILE_NAME).is_file()):
-        policy = load(policy)
-    trained_on = policy.about.get("task") if isinstance(policy, Policy) else None
-    return trained_on.get(REPEAT, 1) if isinstance(trained_on, dict) else 1
-
-
 def _split(args: dict[str, Any], maker: Any = None) -> tuple[dict[str, Any], Any]:
     """The arguments for whatever makes a task, and the action repeat. A maker that has such an argument keeps it."""
     if REPEAT not in args or (maker and REPEAT in inspect.signature(maker).parameters):
-        return args, 1
+        return dict(args), 1
     return {name: value for name, value in args.items() if name != REPEAT}, args[REPEAT]
 
 
@@ -139,52 +130,55 @@ def _no_mujoco_log() -> Iterator[None]:
                 log.unlink()
 
 
-def _from_object(task: Any, args: dict[str, Any], run: Any = None) -> Task:
-    if isinstance(task := _adapted(task), Task | gymnasium.Env):
-        own, repeat = _split(args)
-        if own:
-            raise SteepestError(f"This task is already built, so it cannot take the arguments {sorted(own)}.")
-        built = task if isinstance(task, Task) else GymnasiumTask(task, copying.copier(task))
-        return held(built, repeat) if args else built
-    if hasattr(task, "transfers") or (hasattr(task, "poles") and not hasattr(task, "A")):
+def _from_object(given: Any, args: dict[str, Any], run: Any = None) -> Task:
+    is_made = not callable(given) or (hasattr(given, "step") and not inspect.isclass(given)) or advice.for_object(given)
+    own, repeat = _split(args, None if is_made else given)
+    limit = None if not is_made and LIMIT in inspect.signature(given).parameters else own.pop(LIMIT, None)
+    if is_made and own:
+        raise SteepestError(f"This task is already built, so it cannot take the arguments {sorted(own)}.")
+    if is_made:
+        task = _as_task(_adapted(given, limit, is_ours=False), None, limit)
+    else:
+        _check_arguments(given, own)
+        make = functools.partial(_make, given, own, limit)
+        make = functools.partial(run.call, make) if run else make
+        task = _as_task(make_repeatably(make), make, limit)
+    return held(task, repeat) if REPEAT in args.keys() - own.keys() else task
+
+
+def _as_task(made: Any, make: Callable[[], Any] | None, limit: Any) -> Task:
+    """`make` made it, and can make more. An environment already has its `limit`."""
+    if isinstance(made, gymnasium.vector.VectorEnv):
+        return VectorTask(made, make, limit)
+    if isinstance(made, gymnasium.Env):
+        return GymnasiumTask(made, make or copying.copier(made), owned=bool(make))
+    if not isinstance(made, Task):
         raise SteepestError(
-            "A model is not yet a task. Close a loop around it: steepest.Loop(model, limits=(low, high))."
+            advice.for_object(made)
+            or "A task is a Gymnasium id or environment, a dm_env, a LinearSystem, a Plant, a MujocoTask, or a "
+            f"function that makes one; not a {type(made).__name__}."
         )
-    if not (inspect.isclass(task) and issubclass(task, Task)) and (lines := advice.for_object(task)):
-        raise SteepestError(lines)
-    if not callable(task):
-        raise SteepestError(
-            "A task is a Gymnasium id or environment, a LinearSystem, a Plant, a MujocoTask, or a function "
-            f"that makes one; not a {type(task).__name__}."
-        )
-    args, repeat = _split(args, task)
-    limit = None if "max_episode_steps" in inspect.signature(task).parameters else args.get("max_episode_steps")
-    own = {key: value for key, value in args.items() if key != "max_episode_steps" or limit is None}
-    _check_arguments(task, own)
-    make = functools.partial(_limited, task, own, limit)
-    make = functools.partial(run.call, make) if run else make
-    made = make_repeatably(make)
-    return held(
-        GymnasiumTask(made, make, owned=True) if isinstance(made, gymnasium.Env) else _from_object(made, {}), repeat
-    )
+    if limit is not None:
+        raise SteepestError("max_episode_steps is for environments. Give this task a `horizon`.")
+    return made
 
 
-def _adapted(given: Any) -> Any:
-    return dm.adapt(given) if dm.is_dm_env(given) else given
+def _make(maker: Callable[..., Any], args: dict[str, Any], limit: Any) -> Any:
+    return _adapted(maker(**args), limit, is_ours=True)
 
 
-def _limited(make: Callable[..., Any], args: dict[str, Any], limit: int | None) -> Any:
-    made = _adapted(make(**args))
-    if limit is None:
-        return made
-    if not isinstance(made, gymnasium.Env):
-        lines = None if isinstance(made, Task) else advice.for_object(made)
-        raise SteepestError(lines or "max_episode_steps is for Gymnasium environments. Give this task a `horizon`.")
-    limit = whole_number("max_episode_steps", limit, most=MAX_HORIZON)
-    inner = [layer for layer in layers(made) if isinstance(layer, gymnasium.wrappers.TimeLimit)]
+def _adapted(made: Any, limit: Any, is_ours: bool) -> Any:
+    """A single environment as Gymnasium's, with any time limit that was asked for."""
+    env = dm.adapt(made) if dm.is_dm_env(made) else made
+    if limit is None or not isinstance(env, gymnasium.Env) or isinstance(env, gymnasium.vector.VectorEnv):
+        return env
+    limit = whole_number(LIMIT, limit, most=MAX_HORIZON)
+    inner = [layer for layer in layers(env) if isinstance(layer, gymnasium.wrappers.TimeLimit)]
+    if inner and not is_ours:
+        raise SteepestError(f"This environment is already built with a time limit, so it cannot take {LIMIT}.")
     for layer in inner:  # Another wrapper around them could only shorten episodes.
         layer._max_episode_steps = limit
-    return made if inner else gymnasium.wrappers.TimeLimit(made, limit)
+    return env if inner else gymnasium.wrappers.TimeLimit(env, limit)
 
 
 def _from_id(name: str, args: dict[str, Any]) -> Task:

@@ -13,7 +13,8 @@ from steepest.core.errors import SteepestError
 from steepest.tasks.base import Task
 from steepest.tasks.facts import differences
 from steepest.tasks.identity import start_identity
-from steepest.tasks.resolve import BUILT_IN, REPEAT, TaskLike, resolve
+from steepest.tasks.repeat import REPEAT
+from steepest.tasks.resolve import BUILT_IN, TaskLike, resolve
 
 
 def from_record(identity: Mapping[str, Any], task: TaskLike, args: Mapping[str, Any] | None) -> Task:

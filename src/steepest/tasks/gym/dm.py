@@ -18,7 +18,8 @@ _CONTROL = "dm_control.rl.control"
 def is_dm_env(given: Any) -> bool:
     """By its methods, since wrappers often derive from nothing."""
     methods = ("reset", "step", "action_spec", "observation_spec")
-    return not isinstance(given, type | gymnasium.Env) and all(hasattr(given, name) for name in methods)
+    is_other = isinstance(given, type | gymnasium.Env) or hasattr(given, "all_env_ids")  # The last is an EnvPool.
+    return not is_other and all(hasattr(given, name) for name in methods)
 
 
 def adapt(environment: Any) -> "DmEnvironment":

@@ -18,7 +18,7 @@ from steepest.tasks.gym.simulations import Environments, Handling, layers
 
 _LENGTHS = (12, 6, 2, 2, 2, 2)  # The short ones are there to catch a start that has only a few values.
 _LONG = 100  # One more trial, for what a dead time hides.
-_FIRST_SEED = 2**31 - 1000  # Away from the small seeds that users pick by hand.
+FIRST_SEED = 2**31 - 1000  # Away from the small seeds that users pick by hand.
 _LEAST_STEPS, _MOST_EPISODES = 200, 12  # Short episodes are often equally long by chance.
 _ROUNDING, _DRIFT = 1e-6, 0.1  # Of how much each number varies.
 _SLOT = np.zeros(1, int)
@@ -124,7 +124,7 @@ class Probe:
         simulations = Environments([env], self._observations, self._actions, False, self.handling)
         self.episodes += 1
         try:
-            yield np.append(simulations.reset(_SLOT, np.array([_FIRST_SEED + trial])), [0, 0, 0])
+            yield np.append(simulations.reset(_SLOT, np.array([FIRST_SEED + trial])), [0, 0, 0])
             self.space = self.space.as_precise_as(simulations.sight)
             for action in itertools.islice(itertools.cycle(random_moves(self._actions, trial)), steps):
                 self.steps, began = self.steps + 1, time.perf_counter()

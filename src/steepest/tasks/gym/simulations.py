@@ -75,6 +75,7 @@ class Environments(Simulations):
         self._streams = [np.random.MT19937(0) for _ in envs]
         self._seeds = [0] * len(envs)
         self._taken: list[list[Array]] = [[] for _ in envs]
+        self._said: list[Any] = [None] * len(envs)
         self._latest = np.zeros((len(envs), observations.size))
 
     @property
@@ -101,10 +102,16 @@ class Environments(Simulations):
         with global_random.Loan(self._handling.routed, self._handling.uses_random) as loan:
             for slot in slots:
                 rewards[slot], terminated[slot], truncated[slot], said = self._step_one(loan, slot, actions[slot])
+                self._said[slot] = said
                 if info is not None:
                     for name, number in _numbers(said):
                         info.setdefault(name, np.full(count, np.nan))[slot] = number
         return Step(self._latest.copy(), rewards, terminated, truncated, info)
+
+    def successes(self, slots: Array) -> Array:
+        infos = [self._said[slot] for slot in slots.tolist()]
+        flags = [info.get("is_success") if isinstance(info, Mapping) else None for info in infos]
+        return np.array([np.nan if flag is None else np.all(flag) for flag in flags], float)
 
     def snapshot(self, slot: int) -> dict[str, Array]:
         replayed = self._taken[slot] if self._handling.replays else []

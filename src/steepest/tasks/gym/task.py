@@ -7,7 +7,7 @@ import inspect
 import math
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import copy as shallow_copy
 from typing import Any, NamedTuple, TypeAlias
 
@@ -49,6 +49,7 @@ class EnvironmentTask(Task):
     """
 
     path = "in-process"
+    has_info = True
 
     def __init__(self, env: Env, make: Callable[[], Env] | None, owned: bool = False, limit: int | None = None) -> None:
         if owned:
@@ -58,12 +59,7 @@ class EnvironmentTask(Task):
         self.observation_space, self.action_space = env.observation_space, env.action_space
         core = env.unwrapped
         self.label = env.spec.id if env.spec else core.label if isinstance(core, DmEnvironment) else type(core).__name__
-        for layer in layers(env):
-            if isinstance(layer, wrappers.NormalizeObservation | wrappers.NormalizeReward):
-                raise SteepestError(
-                    f"Remove the {type(layer).__name__} wrapper: its statistics would not be part of the "
-                    "policy. Steepest's built-in normaliser already scales observations and rewards."
-                )
+        refuse_normalising(layers(env), wrappers.NormalizeObservation | wrappers.NormalizeReward)
         self.dt, self.declared_limit = _timing(env, core.time_limit if isinstance(core, DmEnvironment) else limit)
 
     @functools.cached_property
@@ -217,6 +213,15 @@ class HeldEnvironment(wrappers.RepeatAction[Any, Any]):
             if terminated or truncated or total != total:
                 break
         return observation, total, terminated, truncated, info
+
+
+def refuse_normalising(wrapped: Iterable[Any], kinds: Any) -> None:
+    for layer in wrapped:
+        if isinstance(layer, kinds):
+            raise SteepestError(
+                f"Remove the {type(layer).__name__} wrapper: its statistics would not be part of the "
+                "policy. Steepest's built-in normaliser already scales observations and rewards."
+            )
 
 
 def _make_held(make: Callable[[], Env], repeat: int) -> Env:
