@@ -80,6 +80,15 @@ def trace(function: Function, *arguments: Any) -> Any:
         return jax.make_jaxpr(lambda *traced: function(*traced))(*arguments)  # JAX has no trace of a new lambda.
 
 
+def is_reached(program: Any, arguments: slice = slice(None)) -> bool:
+    """Whether any result of a traced program may depend on these of its arguments."""
+    reached = set(map(id, program.jaxpr.invars[arguments]))
+    for equation in program.jaxpr.eqns:
+        if reached.intersection(map(id, equation.invars)):
+            reached.update(map(id, equation.outvars))
+    return bool(reached.intersection(map(id, program.jaxpr.outvars)))
+
+
 def digest(function: Function, *arguments: Any) -> bytes:
     """A hash of what `function` computes now."""
     parts = (

@@ -27,6 +27,11 @@ def _joint(seeds: Array) -> int:
     return int(np.random.SeedSequence(seeds.astype(np.uint32)).generate_state(1)[0] >> 1)
 
 
+def _batch(space: Any, rows: list[Any]) -> Any:
+    empty: Any = utils.create_empty_array(space, len(rows))
+    return utils.concatenate(space, rows, empty)
+
+
 class Copies:
     """A vector environment, with the autoreset modes made alike."""
 
@@ -83,8 +88,8 @@ class Copies:
         """They come as a batch, or as a list in which the other copies have None."""
         if not (isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object)):
             return flatten(finals)[ended]
-        space, rows = self.vector.single_observation_space, [finals[row] for row in np.flatnonzero(ended)]
-        return flatten(utils.concatenate(space, rows, utils.create_empty_array(space, len(rows))), len(rows))
+        rows = [finals[row] for row in np.flatnonzero(ended)]
+        return flatten(_batch(self.vector.single_observation_space, rows), len(rows))
 
     def _loan(self) -> global_random.Loan:
         return global_random.Loan(routed=False, python=False)
@@ -113,14 +118,14 @@ class Lockstep(Simulations):
         self._repeat, self._limit, self._replayed = repeat, limit, replayed
         self._copies: Copies | None = None
         self._watch = silence.Watch("The vector environment")
-        self._rest = np.append(actions.units()[0], np.zeros(len(actions.logits))).astype(actions.dtype)
+        self._rest: Array = np.append(actions.units()[0], np.zeros(len(actions.logits))).astype(actions.dtype)
 
     @property
     def disturbed(self) -> bool:
         """Also when the slots had better start afresh: the log is long, or most wait for copies that do not end."""
         if self._copies is None or self._copies.user is not self:
             return True
-        return 0 < self._replayed < len(self._log) or 2 * np.count_nonzero(self._waited > 1) > self._count
+        return 0 < self._replayed < len(self._log) or 2 * int((self._waited > 1).sum()) > self._count
 
     def reset(self, slots: Array, seeds: Array) -> Array:
         """Of every copy. Where they outnumber the slots, those in use are drawn at random, since they may differ."""
@@ -181,7 +186,7 @@ class Lockstep(Simulations):
         finally:
             self._watch.call = None
         self._now = now[rows]
-        return Step._make([*(field[rows] for field in step[:4]), None]), begun[rows], info
+        return Step._make(None if field is None else field[rows] for field in step), begun[rows], info
 
     def _numbers(self, info: Mapping[str, Any], ended: Array, prefix: str = "") -> Iterator[tuple[str, Array]]:
         """Each array of one number for each copy. `_name` says which copies gave it, and an ending's come last."""
@@ -217,8 +222,7 @@ class Lockstep(Simulations):
         assert self._copies is not None
         layout, space = self._actions.space, self._copies.vector.single_action_space
         if layout.children or (layout.kind == "Box" and not layout.dtype.startswith("float")):
-            each = [self._actions.decode(np, row) for row in actions]
-            return utils.concatenate(space, each, utils.create_empty_array(space, len(each)))
+            return _batch(space, [self._actions.decode(np, row) for row in actions])
         return (
             (actions if layout.kind == "Box" else actions + layout.low).astype(layout.dtype).reshape(-1, *layout.shape)
         )
@@ -227,7 +231,7 @@ class Lockstep(Simulations):
         """The first slot's holds what restores them all."""
         if slot or self.disturbed or not self._replayed:
             return {"is_disturbed": np.array(self.disturbed)}
-        log = np.array(self._log, self._actions.dtype).reshape(-1, self._count, self._actions.size)
+        log: Array = np.array(self._log, self._actions.dtype).reshape(-1, self._count, self._actions.size)
         slots = {"going": self._going.copy(), "time": self._time.copy(), "waited": self._waited, "now": self._now}
         return slots | {"seeds": self._seeds, "log": log}
 

@@ -84,7 +84,7 @@ class VectorTask(Task):
             for time in range(steps):
                 step = simulations.step(moves[(time + np.arange(count)) % len(moves)], None)
                 self.overhead_steps += count - int(simulations.idle.sum())
-                yield np.column_stack(step[:4])
+                yield np.column_stack([field for field in step if field is not None])
 
     def _observed_limit(self) -> int | None:
         """The length at which the last first episodes end, if they are truncated or all end together."""
@@ -97,7 +97,7 @@ class VectorTask(Task):
         return None
 
     @property
-    def observations(self) -> Observations:  # type: ignore[override]
+    def observations(self) -> Observations:
         return self._findings.observations
 
     @property
@@ -165,5 +165,5 @@ def _layers(vector: Any) -> list[Any]:
 def _declared_limit(vector: Any) -> int | None:
     core = vector.unwrapped
     given = core.config if is_envpool(core) else vars(core.spec) | core.spec.kwargs if core.spec else {}
-    limit = given.get("max_episode_steps")
+    limit = given.get("max_episode_steps") or getattr(core, "max_episode_steps", None)
     return limit if isinstance(limit, int) and 0 < limit <= MAX_HORIZON else None
