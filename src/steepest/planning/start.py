@@ -7,9 +7,10 @@ import numpy as np
 
 from steepest.core import seeds
 from steepest.core.errors import SteepestError, unknown
+from steepest.policy import shapes
 from steepest.policy.actors.base import Actor, Weights
 from steepest.policy.policy import Policy
-from steepest.policy.shapes import MLP, Bilinear, Linear, Shape
+from steepest.policy.shapes import Shape
 from steepest.policy.spaces import Units
 from steepest.tasks.base import Task
 from steepest.tasks.plant.probing import is_users_plant, steady_output
@@ -17,9 +18,8 @@ from steepest.tasks.plant.task import Plant
 from steepest.tasks.policies import as_policy, network_for
 
 PolicyLike: TypeAlias = Any
-"""A kind (a `Shape`, or its name in `SHAPES`), a `Controller`, a policy or its path, or a gain K for u = -Kx."""
+"""A kind (a `Shape`, or its name), a `Controller`, a policy or its path, or a gain K for u = -Kx."""
 
-SHAPES: dict[str, Shape] = {"linear": Linear(), "bilinear": Bilinear(), "mlp": MLP()}
 DESIGNS = ("pid", "pi", "lqg")
 
 
@@ -36,14 +36,14 @@ def interpret(policy: PolicyLike, task: Task, method: str = "") -> Shape | Polic
         policy = {"auto": "pid", "nominal": "lqg"}.get(method)
     if policy is None or isinstance(policy, Shape):
         return policy
-    if isinstance(policy, str) and policy.lower() in SHAPES:
-        return SHAPES[policy.lower()]
+    if isinstance(policy, str) and (shape := shapes.parse(policy)):
+        return shape
     if isinstance(policy, str) and policy.lower() in DESIGNS:
         if not hasattr(task, "design"):
             raise SteepestError(f"policy={policy!r} needs the model that a Loop has. Here, write it as a Controller.")
         return as_policy(task.design(policy.lower()), task)
     if isinstance(policy, str) and not Path(policy).exists() and not Path(policy).suffix and "/" not in policy:
-        raise unknown("policy", policy, [*SHAPES, *DESIGNS])
+        raise unknown("policy", policy.partition(":")[0], [*shapes.KINDS, *DESIGNS])
     return as_policy(policy, task)
 
 
