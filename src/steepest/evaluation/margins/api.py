@@ -58,45 +58,45 @@ class Analyser:
 
     def __call__(self, weights: Weights, scenarios: Array, names: Iterable[str] = NAMES) -> Margins:
         """Arrays `[scenarios]`, or `[candidates, scenarios]` for a population. Stability is always given."""
-        names = list(names)
+        names = ["spectral_radius", *(name for name in names if name not in ("spectral_radius", "stable"))]
         for name in names:
             if name not in NAMES:
                 raise unknown("margin", name, NAMES)
         population, scenarios = np.atleast_2d(weights.params), np.asarray(scenarios, np.uint64)
         shape, is_linear = (*np.shape(weights.params)[:-1], len(scenarios)), isinstance(self._equilibria, Origin)
-        scenarios = scenarios[: 1 if is_linear else None]  # There, all have the same loop.
-        count = len(population) * len(scenarios)
-        values = {name: np.full(count, np.nan) for name in ("spectral_radius", *names) if name != "stable"}
-        reasons, outdone, size = (
-            np.empty(count, object),
-            np.zeros(count, bool),
-            1 if is_linear else 4 * self._loop.block,
-        )
+        if is_linear:  # All scenarios have the same loop.
+            scenarios = scenarios[:1]
+        count, size = len(population) * len(scenarios), 1 if is_linear else 4 * self._loop.block
+        parts = []
         with contextlib.nullcontext() if is_linear else jax_scope(), one_blas_thread(), np.errstate(all="ignore"):
             equilibria = self._equilibria or Equilibria(self._loop, self._probe or weights)
-            self._equilibria = equilibria if self._probe else self._equilibria
+            if self._probe:
+                self._equilibria = equilibria
             for rows in np.split(np.arange(count), range(size, count, size)):
                 member, scenario = np.divmod(rows, len(scenarios))
-                jacobians, reasons[rows], outdone[rows] = equilibria.linearise(
-                    weights._replace(params=population[member]), scenarios[scenario]
-                )
-                # Scenarios often differ only in their starts and set points, and share one linear loop.
-                firsts: dict[bytes, int] = {}
-                same = np.array([firsts.setdefault(each.tobytes(), at) for at, each in enumerate(jacobians)])
-                distinct = np.unique(same[reasons[rows] == ""])
-                for group, structure in equilibria.structures(jacobians[distinct]):
-                    for name, found in _analyse(jacobians[distinct[group]], structure, equilibria, names).items():
-                        if name in values:
-                            values[name][rows[distinct[group]]] = found * (
-                                self._loop.plant.dt or 1 if "delay" in name else 1
-                            )
-                for each in values.values():
-                    each[rows] = each[rows[same]]
-        reasons[(reasons == "") & np.isnan(values["spectral_radius"])] = FORCED
-        places = np.broadcast_to(np.arange(count).reshape(*shape[:-1], -1), shape)
-        values = {name: np.where(reasons == "", each, np.nan)[places] for name, each in values.items()}
-        values["stable"] = values["spectral_radius"] < STABLE
-        return Margins(values, reasons[places], self._loop.plant.dt, outdone[places])
+                members = weights._replace(params=population[member])
+                jacobians, reasons, outdone = equilibria.linearise(members, scenarios[scenario])
+                parts.append((_figures(jacobians, reasons == "", equilibria, names), reasons, outdone))
+        figures, reasons, outdone = (
+            np.concatenate(each)[np.broadcast_to(np.arange(count).reshape(*shape[:-1], -1), shape)]
+            for each in zip(*parts, strict=True)
+        )
+        reasons[(reasons == "") & np.isnan(figures[..., 0])] = FORCED
+        figures[reasons != ""] = np.nan
+        dt = self._loop.plant.dt
+        values = {name: figures[..., at] * (dt or 1 if "delay" in name else 1) for at, name in enumerate(names)}
+        return Margins(values | {"stable": values["spectral_radius"] < STABLE}, reasons, dt, outdone)
+
+
+def _figures(jacobians: Array, exists: Array, equilibria: Equilibria, names: list[str]) -> Array:
+    """`[rows, names]`. Scenarios often differ only in their starts and set points, and so share one linear loop."""
+    firsts: dict[bytes, int] = {}
+    same = np.array([firsts.setdefault(each.tobytes(), at) for at, each in enumerate(jacobians)])
+    distinct, figures = np.unique(same[exists]), np.full((len(jacobians), len(names)), np.nan)
+    for group, structure in equilibria.structures(jacobians[distinct]):
+        found = _analyse(jacobians[distinct[group]], structure, equilibria, names)
+        figures[distinct[group]] = np.column_stack([found[name] for name in names])
+    return figures[same]
 
 
 def _analyse(jacobians: Array, structure: Structure, equilibria: Equilibria, names: list[str]) -> dict[str, Array]:
@@ -110,7 +110,7 @@ def _analyse(jacobians: Array, structure: Structure, equilibria: Equilibria, nam
     channels = dict(zip(SIDES, (inputs - signals[0], outputs - signals[0]), strict=True))
     # With one input or one output there is one loop, and its margins are those of that channel.
     plain = [side for side in SIDES if len(channels[side]) == 1][:1] or SIDES
-    wanted = {name: name.partition("_at_")[0] for name in names if name not in NAMES[:2]}
+    wanted = {name: name.partition("_at_")[0] for name in names[1:]}
     sides = {name: [name.removeprefix(kind)] if name != kind else plain for name, kind in wanted.items()}
     has_modes = bool(wanted and len(inputs))
     poles, into, out = frequency.modes(a, b, c) if has_modes else (np.linalg.eigvals(a), b, c)

@@ -17,9 +17,9 @@ from steepest.core.errors import SteepestError
 from steepest.core.runtime import jax_scope, jit
 from steepest.core.trees import Array, Namespace
 from steepest.policy.actors.base import Actor, Weights
-from steepest.policy.spaces import Actions, Space
 from steepest.tasks.base import Task
 from steepest.tasks.linear.system import LinearSystem
+from steepest.tasks.plant import vectors
 from steepest.tasks.plant.probing import QUICK_TO_COMPILE
 from steepest.tasks.plant.task import Plant
 
@@ -52,13 +52,13 @@ def obstacle(task: Task, actor: Actor) -> str | None:
     """Why this task and actor can have no margins, or None if they may. It compiles nothing."""
     if not isinstance(task, Plant | LinearSystem):
         return f"{task.label} is neither a Plant nor a LinearSystem, so its equations are not known"
-    if not all(leaf.kind == "Box" and leaf.dtype.startswith("float") for leaf in task.actions.leaves):
+    if not vectors.is_continuous(task.actions):
         return "the actions are discrete, so the loop has no derivative"
     if actor.is_users and actor.controller is None:
         return "a plain function's memory is hidden. Wrap the law in a Controller"
     if isinstance(task, Plant) and not task.traceable:
         return f"the plant cannot be differentiated: {task.obstacle}"
-    size = len(task.A) if isinstance(task, LinearSystem) else Loop(task, actor).parts[0].stop
+    size = len(task.A) if isinstance(task, LinearSystem) else sum(_moving(task).values())
     if (size := size + actor.blank(np, 1).size + task.observations.size + task.actions.size) > MAX_ENTRIES:
         return f"the loop has {size:,} states and signals, and the limit is {MAX_ENTRIES:,}"
     return None
@@ -77,6 +77,19 @@ def as_plant(task: Any) -> Any:
     return Plant(reset, step, task.action_space, task.horizon, dt=task.dt)
 
 
+@functools.lru_cache(maxsize=4)
+def _moving(plant: Plant) -> dict[int, int]:
+    """The size of each float array in the state that a step may change, by its place among the leaves."""
+    import jax
+
+    with jax_scope():
+        episode = jax.eval_shape(functools.partial(plant.begin, jax.numpy), np.uint64(0))
+        step = jax.make_jaxpr(lambda now, u: plant.advance(jax.numpy, now, u)[0].state)
+        program = step(episode, np.zeros(plant.actions.size)).jaxpr
+    floats = vectors.float_leaves(episode.state)
+    return {at: program.invars[at].aval.size for at in floats if program.invars[at] is not program.outvars[at]}
+
+
 @dataclasses.dataclass(frozen=True)
 class Loop:
     """Call its methods in a `jax_scope`."""
@@ -88,7 +101,7 @@ class Loop:
     def parts(self) -> list[slice]:
         """Where the state, the memory, the observation and the action lie in w."""
         sizes = self.actor.blank(np, 1).size, self.plant.observations.size, self.plant.actions.size
-        ends = np.cumsum([0, sum(self._moving.values()), *sizes]).tolist()
+        ends = np.cumsum([0, sum(_moving(self.plant).values()), *sizes]).tolist()
         return list(map(slice, ends, ends[1:]))
 
     @functools.cached_property
@@ -103,19 +116,19 @@ class Loop:
         Once an episode has failed, the `driven` entries stay put while its clocks run on.
         """
         if self._traceable:
-            program = functools.partial(_play, self, weights._replace(params=None), driven)
+            program = functools.partial(_compiled(_play, optimise=True), self, weights._replace(params=None), driven)
             first, last = self._in_blocks(program, weights.params, scenarios)
         else:
-            first = last = self._in_blocks(functools.partial(_begin, self), weights.params, scenarios)
+            first = last = self._in_blocks(functools.partial(_compiled(_begun), self), weights.params, scenarios)
             for _ in range(self._steps):
                 chosen = self._host_law(weights, last.at, False)[0]
-                last = self._in_blocks(functools.partial(_tick, self, driven), last, chosen)
+                last = self._in_blocks(functools.partial(_compiled(_ticked), self, driven), last, chosen)
         return first.at, last.at, last.total / self._steps, last.varied, last.late / (self._steps - self.late_from)
 
     def image(self, weights: Weights, at: Points, slopes: bool = True) -> Image:
         """F and its Jacobian, with every random draw at its median."""
         x, memory, y, u = self.parts
-        program = functools.partial(_image, self, slopes, weights._replace(params=None))
+        program = functools.partial(_compiled(_image, (0, 1)), self, slopes, weights._replace(params=None))
         episode, terminated, (moved, by_plant), law = self._in_blocks(program, at)
         chosen, by_law = law or self._host_law(weights, at, slopes)
         plants, laws, jacobian = np.r_[x, y, u.stop], np.r_[memory, u], None
@@ -128,19 +141,19 @@ class Loop:
         following = Points(values[:, :-1], at.params, at.episode._replace(state=episode.state))
         return Image(following, values[:, -1], terminated, jacobian)
 
-    def pack(self, episode: Any) -> Array:
-        import jax
-
-        leaves = jax.tree.leaves(episode.state)
-        return jax.numpy.concatenate([np.zeros(0), *(leaves[index].ravel() for index in self._moving)])
+    def pack(self, xp: Namespace, episode: Any) -> Array:
+        return vectors.pack(xp, episode.state, _moving(self.plant))
 
     def unpack(self, x: Array, episode: Any) -> Any:
+        return episode._replace(state=vectors.unpack(x, episode.state, _moving(self.plant)))
+
+    @functools.cached_property
+    def advance(self) -> Callable[..., Any]:
+        """The plant's step, which is traced once for all of the loop's programs."""
         import jax
 
-        (leaves, structure), at = jax.tree.flatten(episode.state), 0
-        for index, size in self._moving.items():
-            leaves[index], at = x[at : at + size].reshape(leaves[index].shape).astype(leaves[index].dtype), at + size
-        return episode._replace(state=jax.tree.unflatten(structure, leaves))
+        step: Callable[..., Any] = jax.jit(functools.partial(self.plant.advance, jax.numpy))
+        return step
 
     def law(self, xp: Namespace, weights: Weights, given: Array) -> Array:
         """From (memory, observation) to (next memory, action)."""
@@ -163,29 +176,7 @@ class Loop:
 
     @functools.cached_property
     def _precise(self) -> Actor:
-        """The user's law with float64 actions, since rounding them would ruin its differences."""
-
-        def wide(space: Space) -> Space:
-            return dataclasses.replace(space, dtype="float64", children=tuple(map(wide, space.children)))
-
-        return self.actor.on(self.actor.observations, Actions(wide(self.actor.actions.space)), False)
-
-    @functools.cached_property
-    def _moving(self) -> dict[int, int]:
-        """The size of each float array in the state that a step may change, by its place among the leaves."""
-        import jax
-
-        plant, jnp = self.plant, jax.numpy
-        with jax_scope():
-            episode = jax.eval_shape(functools.partial(plant.begin, jnp), np.uint64(0))
-            action = np.zeros(plant.actions.size)
-            program = jax.make_jaxpr(lambda now, u: plant.advance(jnp, now, u)[0].state)(episode, action).jaxpr
-        leaves = enumerate(zip(jax.tree.leaves(episode.state), program.invars, program.outvars, strict=False))
-        return {
-            at: leaf.size
-            for at, (leaf, old, new) in leaves
-            if jnp.issubdtype(leaf.dtype, np.floating) and old is not new
-        }
+        return self.actor.on(self.actor.observations, vectors.in_float64(self.actor.actions), False)
 
     def _in_blocks(self, program: Callable[..., Any], *rows: Any) -> Any:
         import jax
@@ -220,6 +211,17 @@ class Loop:
         return values, np.where(smooth, mean, np.nan)
 
 
+@functools.cache
+def _compiled(program: Callable[..., Any], static: tuple[int, ...] = (0,), optimise: bool = False) -> Any:
+    """Compiling costs far more than running, and optimising only pays for a program that plays whole episodes."""
+    import jax
+
+    options = QUICK_TO_COMPILE | {"xla_backend_optimization_level": int(optimise)}
+    if jax.__version_info__ < (0, 11):  # Its older code generator takes half the time.
+        options["xla_cpu_use_fusion_emitters"] = False
+    return jit(static_argnums=static, compiler_options=options)(program)
+
+
 class _Playing(NamedTuple):
     at: Points
     total: Array
@@ -235,7 +237,7 @@ def _begun(loop: Loop, params: Array, scenarios: Array) -> _Playing:
 
     def begin(params: Array, seed: Array) -> _Playing:
         episode, no = plant.begin(jnp, seed), jnp.zeros((), bool)
-        parts = loop.pack(episode), loop.actor.blank(jnp, 1)[0], plant.see(jnp, episode), loop.actor.units[0][0]
+        parts = loop.pack(jnp, episode), loop.actor.blank(jnp, 1)[0], plant.see(jnp, episode), loop.actor.units[0][0]
         w = jnp.concatenate(parts, dtype=float)
         return _Playing(Points(w, params, episode), 0 * w, no, no, jnp.zeros(()))
 
@@ -251,8 +253,8 @@ def _ticked(loop: Loop, driven: Array, now: _Playing, chosen: Array) -> _Playing
     def tick(now: _Playing, chosen: Array) -> _Playing:
         (before, params, episode), (memory, action) = now.at, jnp.split(chosen, [len(chosen) - plant.actions.size])
         varied = now.varied | ((episode.time > 0) & (action != before[u]).any())
-        episode, reward, terminated = plant.advance(jnp, loop.unpack(before[x], episode), action)
-        w = jnp.concatenate([loop.pack(episode), memory, plant.see(jnp, episode), action])
+        episode, reward, terminated = loop.advance(loop.unpack(before[x], episode), action)
+        w = jnp.concatenate([loop.pack(jnp, episode), memory, plant.see(jnp, episode), action])
         stopped = now.stopped | terminated | (driven & ~(abs(w) < _DIVERGED)).any()
         w = jnp.where(stopped & driven, before, w)
         late = jnp.where(stopped, -np.inf, now.late + jnp.where(episode.time > loop.late_from, reward, 0))
@@ -262,10 +264,6 @@ def _ticked(loop: Loop, driven: Array, now: _Playing, chosen: Array) -> _Playing
     return ticked
 
 
-_begin, _tick = jit(static_argnums=(0,))(_begun), jit(static_argnums=(0,))(_ticked)
-
-
-@jit(static_argnums=(0,), compiler_options=QUICK_TO_COMPILE)
 def _play(loop: Loop, weights: Weights, driven: Array, params: Array, scenarios: Array) -> Any:
     import jax
 
@@ -279,7 +277,6 @@ def _play(loop: Loop, weights: Weights, driven: Array, params: Array, scenarios:
     return first, jax.lax.fori_loop(0, loop._steps, step, first)
 
 
-@jit(static_argnums=(0, 1), compiler_options=QUICK_TO_COMPILE)
 def _image(loop: Loop, slopes: bool, weights: Weights, at: Points) -> Any:
     import jax
 
@@ -292,8 +289,8 @@ def _image(loop: Loop, slopes: bool, weights: Weights, at: Points) -> Any:
     def image(at: Points) -> Any:
         def move(z: Array) -> Any:
             now = loop.unpack(z[x], at.episode)
-            episode, reward, terminated = plant.advance(jnp, now, z[x.stop :])
-            values = jnp.concatenate([loop.pack(episode), plant.see(jnp, now), reward[None]])
+            episode, reward, terminated = loop.advance(now, z[x.stop :])
+            values = jnp.concatenate([loop.pack(jnp, episode), plant.see(jnp, now), reward[None]])
             return values, (values, episode, terminated)
 
         def choose(z: Array) -> Any:
