@@ -28,7 +28,7 @@ import numpy as np
 
 from steepest.core import trees
 from steepest.core.trees import Array
-from steepest.tasks.relevance import Flows
+from steepest.tasks import source
 
 Facts: TypeAlias = dict[str, Any]
 
@@ -37,13 +37,7 @@ _MAX_DEPTH, _MAX_ITEMS, _MAX_ELEMENTS = 24, 100, 4_000_000
 _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen")
 _READERS = ("open", "load", "loadtxt", "loadmat", "genfromtxt", "read_csv", "read_text")
 _CHANCE = {"random", "default_rng", "rng", "_rng", "np_random", "time"}
-_TARGET = r"[^\W\d][\w.\[\]]*"
-_ASSIGNMENT = re.compile(
-    rf"(?m)(?:^|[:;]|(?<==) ) *((?:{_TARGET}, *)*{_TARGET})(?:: [^=\n]+)? *[-+*/%|&]?=(?!=)(?=(.*))"
-)
 _APPEARANCE = re.compile("^(_|name|light_|mat_|tex_|skin_)|rgba|matid|texcoord|castshadow|pathadr")
-_MUTATORS = "add|append|clear|extend|fill|insert|pop|remove|setdefault|update"
-_UPDATE = re.compile(rf"\b(?:global|nonlocal) ([\w, ]+)|\b(?!j?np\.)(\w+)[\[\]]*\.(?:{_MUTATORS})(?:left)?\(")
 
 
 def physical_constants(model: Any) -> dict[str, Any]:
@@ -107,7 +101,7 @@ class Survey:
         self._seen: dict[int, Any] = {}
         self._named: set[str] = set()
         self._state: set[str] = set()
-        self._flows = Flows()
+        self._flows = source.Flows()
         self._functions: set[tuple[str, ...]] = set()
         self._waiting: dict[tuple[str, ...], Any] = {}  # A module's members count only once some code names them.
         for name, part in parts.items():
@@ -165,11 +159,11 @@ class Survey:
 
     def _function(self, function: Any) -> dict[str, Any]:
         self.foreign = True
-        codes, text = list(_nested(function.__code__)), _source(function)
-        self._state |= _updated(function)
+        codes, text = list(_nested(function.__code__)), source.text(function)
+        self._state |= source.updated(function)
         names = {name for code in codes for name in code.co_names if name[:2] != "__"}
         self._named |= names
-        self._flows.add(function, text, [*names, *function.__code__.co_freevars])
+        self._flows.add(function, [*names, *function.__code__.co_freevars])
         scope = collections.ChainMap(function.__globals__, sys.modules if "import " in text else {})
         parts = {name: scope[name] for name in names if name in scope}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -190,15 +184,14 @@ class Survey:
         kind, members = type(value), _members(type(value))
         given, own = arguments(value), getattr(value, "__dict__", {})
         methods = {name: member for name, member in members.items() if inspect.isfunction(member)}
-        changing = _CHANCE.union(*map(_updated, methods.values()))
+        changing = _CHANCE.union(*map(source.updated, methods.values()))
         names = {name.rpartition(".")[2] for name in members} & own.keys()
         for constructor in (method for name, method in methods.items() if name.endswith("init__")):
-            sources = {*_READERS, *list(inspect.signature(constructor).parameters)[1:]}
-            for targets, expression in _ASSIGNMENT.findall(_source(constructor)):
-                words = set(re.findall(r"\w+", expression))
-                steady = words.isdisjoint(changing) and ("(" not in expression or not words.isdisjoint(sources))
-                set_here = set(re.findall(r"self\.(\w+)", targets)) & own.keys()
-                names |= {name for name in set_here if steady or (self._on_trial and not np.isscalar(own[name]))}
+            inputs = {*_READERS, *list(inspect.signature(constructor).parameters)[1:]}
+            for name, read, has_call in source.assignments(constructor):
+                is_steady = read.isdisjoint(changing) and not (has_call and read.isdisjoint(inputs))
+                if name in own and (is_steady or (self._on_trial and not np.isscalar(own[name]))):
+                    names.add(name)
         if any(base.__module__.startswith("gymnasium.envs.classic_control.") for base in kind.__mro__):
             names |= {name for name in own if type(own[name]) is float}
         names |= {name for name in own if type(own[name]).__name__ == "MjModel"}
@@ -264,26 +257,3 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         yield from _nested(constant) if isinstance(constant, types.CodeType) else ()
-
-
-def _source(function: Any) -> str:
-    return _text(inspect.unwrap(function).__code__, function.__code__.co_filename)
-
-
-@functools.lru_cache(maxsize=1024)
-def _text(code: types.CodeType, file: str) -> str:
-    """Kept, since the file may be edited while the code runs on. Equal code may come from several files."""
-    try:
-        return inspect.getsource(code)
-    except OSError:
-        return ""
-
-
-def _updated(function: Any) -> set[str]:
-    """The attributes, containers and outer variables that a function writes to, other than to build its object."""
-    text = re.sub(r"\[(?:[^][\n]|\[[^][\n]*\])*\]", "[]", _source(function).expandtabs())
-    if function.__name__.endswith("init__"):
-        text = re.sub(r"self\.[\w.\[\]]+", "_", text)
-    targets = [target for found, _ in _ASSIGNMENT.findall(text) for target in found.split(",")]
-    names = {target.rpartition(".")[2].strip(" []") for target in targets if "." in target or "[" in target}
-    return names | {name for groups in _UPDATE.findall(text) for name in re.findall(r"\w+", " ".join(groups))}
