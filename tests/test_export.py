@@ -292,6 +292,15 @@ def test_the_self_test_notices_a_wrong_weight(tmp_path):
     assert subprocess.run([tmp_path / "a.out"], check=False).returncode == 7
 
 
+@pytest.mark.parametrize(("stored", "stated"), [(4, 4), (1, None), ("2\n#error", None)])
+def test_every_format_states_an_action_repeat(stored, stated, tmp_path):
+    policy = random_policy(VECTOR, box([-1], [1]), about={"task": {"action_repeat": stored}})
+    assert json.loads(gains.to_json(policy)).get("action_repeat") == stated
+    metadata = session_of(policy, tmp_path).get_modelmeta().custom_metadata_map
+    assert json.loads(metadata.get("action_repeat", "null")) == stated
+    assert re.findall(r"ACTION_REPEAT (\S+)", c99.source(policy)[0]) == [str(stated)] * bool(stated)
+
+
 def test_the_file_is_its_own_header_and_states_its_true_needs(tmp_path):
     about = {"dt": 0.005, "observation_names": ["tilt", "gyro[0]", "wheel speed"], "action_names": ["motor"]}
     policy = random_policy(VECTOR, box([-1], [1]), (6,), 2, about=about)

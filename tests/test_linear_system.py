@@ -297,7 +297,7 @@ def policy_on(system, shape, seed=0):
     """Near the Riccati gain, with small weights on whatever else it has."""
     network, rng = network_for(shape, system), np.random.default_rng(seed)
     params = rng.normal(0, 0.05, network.size)
-    params[: system.K.size] -= (system.K.T / network.action_scale).ravel()
+    params[: system.K.size] -= (system.K.T / network.action_units.scale).ravel()
     size = network.input_size
     return steepest.Policy(network, Weights(params.astype(np.float32), np.zeros(size), np.ones(size), np.ones(1)))
 
@@ -336,7 +336,7 @@ def test_a_law_that_is_not_a_matrix_is_assessed_by_simulation():
     for factor, stable in ((0.8, True), (-0.01, False), (0.0, False)):
         gain = factor * system.K
         network = network_for(steepest.MLP((1,)), system)
-        params = np.append(-1e-3 * gain, 1e3 / network.action_scale[0]).astype(np.float32)
+        params = np.append(-1e-3 * gain, 1e3 / network.action_units.scale[0]).astype(np.float32)
         nearly_linear = steepest.Policy(network, Weights(params, np.zeros(2), np.ones(2), np.ones(1)))
         simulated, exact = system.assess(nearly_linear), system.assess(gain)
         assert (simulated["exact"], simulated["stable"], exact["stable"]) == (False, stable, stable)

@@ -23,4 +23,6 @@ def export(
     lines = gains.describe(policy) if gains.has_gains(policy) else []
     if period := interface.control_period(policy):
         lines.append(f"Control period: {period:g} s.")
+    if repeat := interface.timing(policy).get("action_repeat"):
+        lines.append(f"Each action is held for {repeat} steps of the simulator.")
     print("\n".join([*lines, " ".join([f"Wrote {out}.", *remarks])]))

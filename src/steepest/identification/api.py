@@ -36,9 +36,8 @@ class FittedModel(Model):
     def simulate(self, u: Any, y: Any = None) -> Array:
         if self.physics is None:
             return super().simulate(u, y)
-        found = self.physics.simulate(
-            columns("u", u, self.inputs), None if y is None else columns("y", y, self.outputs)
-        )
+        first = None if y is None else columns("y", y, self.outputs)
+        found = self.physics.simulate(columns("u", u, self.inputs), first)
         return found[:, 0] if len(self.outputs) == 1 and np.shape(u)[1:] != (1,) else found
 
     def report(self, path: str | Path) -> None:
@@ -97,7 +96,9 @@ def fit(
     # Second differences remove what the model missed, which is slow, and leave six times the noise's variance.
     bends = [np.diff(each[np.isfinite(each)], 2) for each in residual.T]
     noise = np.minimum(np.array([each.std() for each in bends]) / 6**0.5, error)
-    doubts = _doubts(plants, 1 - (error / np.nanstd(data.y, axis=0)) ** 2, u_names, y_names, data, physics is None)
+    shares = 1 - (error / np.nanstd(data.y, axis=0)) ** 2
+    advice = "Try other first guesses." if physics else "Check the columns, or log larger and longer steps."
+    doubts = _doubts(plants, shares, u_names, y_names, len(data.y) * data.dt, advice)
     for doubt in doubts:
         logging.getLogger("steepest").warning(doubt)
     found = plants[0], plants[1:], u0, y0, np.ptp(data.u, axis=0), noise, error, physics.params if physics else {}
@@ -193,26 +194,20 @@ def _rescaled(forms: tuple[linear.Form, ...], ratio: float) -> tuple[linear.Form
 
 
 def _doubts(
-    plants: list[list[Transfer]],
-    shares: Array,
-    inputs: Sequence[str],
-    outputs: Sequence[str],
-    data: logs.Log,
-    is_linear: bool,
+    plants: list[list[Transfer]], shares: Array, inputs: Sequence[str], outputs: Sequence[str], span: float, advice: str
 ) -> list[str]:
+    """`shares` are of each output's variance that the fit explains, and `span` is the log's length in seconds."""
     doubts = []
     for output, (name, share) in enumerate(zip(outputs, shares, strict=True)):
         if share < 0.2 or not any(each.output == output for each in plants[0]):
-            raise SteepestError(
-                f"The fit is too poor to use: the inputs explain {max(share, 0):.0%} of the variance of {name!r}. "
-                + ("Check the columns, or log larger and longer steps." if is_linear else "Try other first guesses.")
-            )
+            explained = f"the inputs explain {max(share, 0):.0%} of the variance of {name!r}"
+            raise SteepestError(f"The fit is too poor to use: {explained}. {advice}")
         if share < 0.8:
             doubts.append(f"The fit is poor: it explains only {share:.0%} of the variance of {name}.")
     for each, *drawn in zip(*plants, strict=True):
         pair, poles = f"{inputs[each.input]} to {outputs[each.output]}", np.roots(np.trim_zeros(each.denominator, "b"))
         if np.std([other.gain for other in drawn]) > 0.25 * abs(each.gain):
             doubts.append(f"The gain from {pair} is uncertain by over a quarter. Log larger or longer steps.")
-        elif (abs(poles) * len(data.y) * data.dt < 1).any():
+        elif (abs(poles) * span < 1).any():
             doubts.append(f"The log is shorter than the slowest lag from {pair}, so the steady gain is a guess.")
     return doubts

@@ -59,7 +59,9 @@ def read(
         units = " ".join(map(str, [clocks.columns[0], *clocks.iloc[: min(is_data.argmax(), 3), 0]]))
         seconds = _seconds(clocks[is_data], units, decimal)
     elif dt is None:
-        raise SteepestError("The log has no time column that I know. Name it with --time, or give --dt in seconds.")
+        raise SteepestError(
+            "The log has no time column with a usual name. Name it with --time, or give --dt in seconds."
+        )
     else:
         seconds = pd.Series(np.arange(is_data.sum()) * dt)
     if untimed := int(seconds.isna().sum()):
@@ -232,13 +234,13 @@ def _resampled(seconds: Any, values: Array, inputs: int, dt: float | None, notes
         seconds, values = seconds[::-1], values[::-1]
     time = seconds.to_numpy(float) - seconds.min()
     steps = np.diff(time)
-    for at in np.flatnonzero(steps < 0).tolist():
-        raise SteepestError(f"Time runs backwards on {seconds.index.name} {seconds.index[at + 1]}. Fit one recording.")
-    if len(time) < 2 or (steps == 0).mean() > 0.25:
-        cause = (
-            "has too few samples" if len(time) < 2 else "repeats its times. If its rows are evenly spaced, give --dt"
-        )
-        raise SteepestError(f"The log {cause}.")
+    if (steps < 0).any():
+        place = f"{seconds.index.name} {seconds.index[np.argmax(steps < 0) + 1]}"
+        raise SteepestError(f"Time runs backwards on {place}. Fit one recording.")
+    if len(time) < 2:
+        raise SteepestError("The log has too few samples.")
+    if (steps == 0).mean() > 0.25:
+        raise SteepestError("The log repeats its times. If its rows are evenly spaced, give --dt.")
     if dt is None:
         usual = np.median(steps[steps > 0])
         counts = np.round(steps / usual)

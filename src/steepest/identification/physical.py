@@ -1,7 +1,7 @@
 """Fitting the parameters and the first state of the user's own differential equations."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -86,13 +86,7 @@ class Physics:
             for theta in (self._theta, *self._draws):
                 slopes = scipy.optimize.approx_fprime(z, functools.partial(sides, theta), 1e-7 * (abs(z) + 1e-2))
                 a, b, c = slopes[:n, :n], slopes[:n, n:], slopes[n:, :n]
-                systems = [scipy.signal.ss2tf(a, b, c, np.zeros((len(c), len(u0))), at) for at in range(len(u0))]
-                entries = [
-                    (o, i, above, below) for i, (rows, below) in enumerate(systems) for o, above in enumerate(rows)
-                ]
-                plants.append(
-                    [Transfer(o, i, _rounded(above[1:], below), below, 0.0) for o, i, above, below in entries]
-                )
+                plants.append(list(_transfers(a, b, c)))
             return plants, z[n:], sides(self._theta, z)[n:]
 
     def _sides(self, xp: Namespace, theta: Array, x: Array, u: Array) -> list[Array]:
@@ -147,9 +141,12 @@ class Physics:
         )
 
 
-def _rounded(numerator: Array, denominator: Array) -> Array:
-    """Without the terms that are only the rounding of ss2tf."""
-    return np.where(abs(numerator) > 1e-12 * abs(denominator[1:]), numerator, 0.0)
+def _transfers(a: Array, b: Array, c: Array) -> Iterator[Transfer]:
+    for source in range(b.shape[1]):
+        numerators, denominator = scipy.signal.ss2tf(a, b, c, np.zeros((len(c), b.shape[1])), source)
+        for output, numerator in enumerate(numerators[:, 1:]):
+            is_rounding = abs(numerator) <= 1e-12 * abs(denominator[1:])
+            yield Transfer(output, source, np.where(is_rounding, 0.0, numerator), denominator, 0.0)
 
 
 def _scanned(physics: Physics, substeps: int, theta: Array, u: Array) -> Any:

@@ -205,11 +205,10 @@ def _home(spec: machinery.ModuleSpec) -> Path:
 
 
 def _is_compiled(spec: machinery.ModuleSpec) -> bool:
-    files = [str(spec.origin)]
-    if spec.origin and spec.submodule_search_locations:
-        files = [
-            file.name for file in Path(spec.origin).parent.rglob("*.*") if ".abi3" in file.name or ".cp" in file.name
-        ]
+    """Whether it is an extension module, or a package that holds one."""
+    is_package = spec.origin and spec.submodule_search_locations
+    inside = Path(str(spec.origin)).parent.rglob("*.*") if is_package else ()
+    files = [str(spec.origin), *(file.name for file in inside if ".abi3" in file.name or ".cp" in file.name)]
     return any(file.endswith((".so", ".pyd")) for file in files)
 
 

@@ -33,7 +33,7 @@ def margins(
     """
     rng = seeds.generator(checked_seed(seed), seeds.Purpose.EVALUATE)
     scenarios = seeds.draw(rng, whole_number("episodes", episodes, most=1_000_000))
-    resolved = resolve(task, env_args)
+    resolved = resolve(task, env_args, policy)
     given = as_policy(policy, resolved)
     actor = given.actor.on(resolved.observations, resolved.actions, True)
     found = Analyser(resolved, actor)(given.weights, scenarios)

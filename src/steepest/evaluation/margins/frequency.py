@@ -74,12 +74,8 @@ def classical(s: Sensitivity) -> dict[str, Array]:
         """(loop, frequency, Sⱼⱼ) wherever the real part of `weight` Sⱼⱼ passes `level`, by bisection."""
         above = (weight * diagonal).real > level
         loop, at, channel = np.nonzero(above[:, 1:] != above[:, :-1])
-        low, high, poles, residues = (
-            grid[loop, at],
-            grid[loop, at + 1],
-            s.poles[loop],
-            s.residues[loop, :, channel, channel],
-        )
+        low, high = grid[loop, at], grid[loop, at + 1]
+        poles, residues = s.poles[loop], s.residues[loop, :, channel, channel]
         for _ in range(16):
             middle = (low + high) / 2
             value = 1 + (residues / (np.exp(1j * middle)[:, None] - poles)).sum(axis=1)

@@ -115,7 +115,7 @@ class Loop:
 
         Once an episode has failed, the `driven` entries stay put while its clocks run on.
         """
-        if self._traceable:
+        if self.actor.traceable:
             program = functools.partial(_compiled(_play, optimise=True), self, weights._replace(params=None), driven)
             first, last = self._in_blocks(program, weights.params, scenarios)
         else:
@@ -169,10 +169,6 @@ class Loop:
     @property
     def _steps(self) -> int:
         return max(self.plant.horizon - 1, 1)
-
-    @functools.cached_property
-    def _traceable(self) -> bool:
-        return self.actor.traceable
 
     @functools.cached_property
     def _precise(self) -> Actor:
@@ -297,7 +293,7 @@ def _image(loop: Loop, slopes: bool, weights: Weights, at: Points) -> Any:
             return (loop.law(jnp, weights._replace(params=at.params), z),) * 2
 
         by_plant, (moved, *outcome) = differentiated(_at_median(move), jnp.concatenate([at.w[x], at.w[u]]))
-        law = differentiated(choose, at.w[memory.start : y.stop])[::-1] if loop._traceable else None
+        law = differentiated(choose, at.w[memory.start : y.stop])[::-1] if loop.actor.traceable else None
         return *outcome, (moved, by_plant), law
 
     return jax.vmap(image)(at)

@@ -4,9 +4,9 @@ import numpy as np
 
 from steepest.core.errors import SteepestError
 from steepest.policy.actors.network import INPUT_LIMIT
-from steepest.policy.export import c_text, interface, precision
+from steepest.policy.export import c_text, interface
 from steepest.policy.export.c_text import Body
-from steepest.policy.export.constants import constants_of, first_choices, network_of, rounded_boxes
+from steepest.policy.export.constants import constants_of, first_choices, rounded_boxes
 from steepest.policy.export.self_test import self_test
 from steepest.policy.policy import Policy
 
@@ -42,6 +42,7 @@ def source(policy: Policy, double: bool = False) -> tuple[str, list[str]]:
         f="f" * (body.real is np.float32),
         label=task.get("label") if isinstance(task, dict) else None,
         period=period and np.float32(np.clip(period, 0, 1e38)),
+        repeat=interface.timing(policy).get("action_repeat"),
         flash=flash,
         needs=needs,
         observations=c_text.identifiers("POLICY_OBS_", interface.observation_names(policy)),
@@ -60,9 +61,9 @@ def _law(policy: Policy, double: bool) -> Body:
 
 
 def _network(policy: Policy, double: bool) -> Body:
-    network, fine = network_of(policy), precision.too_fine(policy)
-    real = np.float64 if double or fine else np.float32
-    constants, now, each = constants_of(policy, real), network.observations.size, np.dtype(real).itemsize
+    constants = constants_of(policy, double)
+    network, real = constants.network, constants.real
+    now, each = network.observations.size, np.dtype(real).itemsize
     tables = {"centre": constants.centre, "centre_rest": constants.centre_rest, "gain": constants.gain}
     for depth, (matrix, bias) in enumerate(constants.layers):
         tables |= {f"weights_{depth}": matrix.T, f"bias_{depth}": bias}
@@ -78,5 +79,5 @@ def _network(policy: Policy, double: bool) -> Body:
         4 * (network.shapes[0][0] + sum(network.hidden) + network.actions.outputs) + each * network.actions.size,
         each * (network.input_size - now + 1) if network.history > 1 else 0,
         self_test(policy, real, centre, spread, steps, network.units[1][0, interface.action_order(network.actions)]),
-        [precision.explanation(fine)] if real is np.float64 else [],
+        constants.remarks,
     )

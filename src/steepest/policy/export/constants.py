@@ -8,21 +8,24 @@ from steepest.core import trees
 from steepest.core.errors import SteepestError
 from steepest.core.trees import Array
 from steepest.policy.actors.network import Network, as_network
-from steepest.policy.export import interface
+from steepest.policy.export import interface, precision
 from steepest.policy.policy import Policy
 
 _EXACT_INTEGERS = 2**24
 
 
 class Constants(NamedTuple):
-    """The layers are float32, and the rest has the type of the inputs and outputs."""
+    """The layers are float32, and the other arrays have the type `real` of the inputs and outputs."""
 
+    network: Network
+    real: Any
+    remarks: list[str]  # Why that is a double, if it is.
+    layers: list[tuple[Array, Array]]  # Matrices are [inputs, outputs].
     # The normaliser is ((x - centre) - centre_rest) * gain. One float32 would round a centre of 1e6 by 0.03,
     # whereas x - centre is exact for an x near it.
     centre: Array
     centre_rest: Array
     gain: Array
-    layers: list[tuple[Array, Array]]  # Matrices are [inputs, outputs].
     # For each element of the network's flat action: clip(offset + scale * sample, low, high).
     offset: Array
     scale: Array
@@ -30,16 +33,11 @@ class Constants(NamedTuple):
     high: Array
 
 
-def network_of(policy: Policy) -> Network:
+def constants_of(policy: Policy, double: bool) -> Constants:
     if policy.actor.controller:
-        raise SteepestError(
-            "A Controller has no ONNX form. Export its law to a .c file, or its parameters to a .json file."
-        )
-    return as_network(policy.actor, "Export")
-
-
-def constants_of(policy: Policy, real: type) -> Constants:
-    network, weights = network_of(policy), policy.weights
+        raise SteepestError("A Controller has no ONNX form. Write its law to a .c file, or its parameters to .json.")
+    network, weights, fine = as_network(policy.actor, "Export"), policy.weights, precision.too_fine(policy)
+    real, remarks = (np.float64, [precision.explanation(fine)]) if double or fine else (np.float32, [])
     offset, scale, low, high = (row[0].astype(float) for row in network.units)
     with np.errstate(over="ignore", invalid="ignore"):
         layers = [
@@ -47,11 +45,11 @@ def constants_of(policy: Policy, real: type) -> Constants:
             for matrix, bias in network.layers(weights.params.astype(np.float32))
         ]
         rest = weights.centre - weights.centre.astype(real)
-        wide = Constants(weights.centre, rest, weights.gain, [], offset, scale, *inward(low, high, real))
-        constants = trees.map_leaves(lambda _, values: values.astype(real), wide)._replace(layers=layers)
-    if not all(np.isfinite(values).all() for values in trees.flatten(constants).values()):
+        wide = weights.centre, rest, weights.gain, offset, scale, *inward(low, high, real)
+        arrays = [each.astype(real) for each in wide]
+    if not all(np.isfinite(values).all() for values in trees.flatten([layers, arrays]).values()):
         raise SteepestError("This policy holds a number that is not finite in float32, so it cannot be exported.")
-    return constants
+    return Constants(network, real, remarks, layers, *arrays)
 
 
 def first_choices(policy: Policy) -> Array:

@@ -67,7 +67,7 @@ def _linear_law(policy: Policy) -> dict[str, Any]:
         "high": _bounds(network.actions.high),
         "x": observations + earlier,
         "u": actions,
-        "dt": interface.control_period(policy),
+        **interface.timing(policy),
     }
     resting, scale = network.units[0][0], network.units[1][0]
     cancelled = np.abs(gain) @ np.abs(policy.weights.centre) + np.abs(resting)

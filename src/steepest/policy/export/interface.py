@@ -59,5 +59,12 @@ def control_period(policy: Policy) -> float | None:
     return float(dt) if isinstance(dt, numbers.Real) and 0 < float(dt) < math.inf else None
 
 
+def timing(policy: Policy) -> dict[str, Any]:
+    """`dt`, and `action_repeat` if each action is held for several steps of the simulator."""
+    task = policy.about.get("task")
+    repeat = task.get("action_repeat") if isinstance(task, dict) else None
+    return {"dt": control_period(policy)} | ({"action_repeat": repeat} if type(repeat) is int and repeat > 1 else {})
+
+
 def _preferring(given: Any, default: list[str]) -> list[str]:
     return list(map(str, given)) if isinstance(given, list | tuple) and len(given) == len(default) else default

@@ -8,8 +8,8 @@ import numpy as np
 from steepest.core.errors import import_extra
 from steepest.core.trees import Array
 from steepest.policy.actors.network import INPUT_LIMIT, Network
-from steepest.policy.export import interface, precision
-from steepest.policy.export.constants import Constants, constants_of, first_choices, network_of, rounded_boxes
+from steepest.policy.export import interface
+from steepest.policy.export.constants import Constants, constants_of, first_choices, rounded_boxes
 from steepest.policy.policy import Policy
 
 # Runtimes lag behind the onnx package, whose defaults are its newest.
@@ -55,15 +55,14 @@ class _Graph:
 
 def serialised(policy: Policy, double: bool) -> tuple[bytes, list[str]]:
     """`observation` [batch, size] gives `action`. With history, `state` (zeros at first) gives `next_state`."""
-    network, fine = network_of(policy), precision.too_fine(policy)
-    real = np.float64 if double or fine else np.float32
-    constants, first = constants_of(policy, real), first_choices(policy)
+    constants, first = constants_of(policy, double), first_choices(policy)
+    network, real = constants.network, constants.real
     onnx = import_extra("onnx", "Exporting to ONNX", "onnx")
     graph, now = _Graph(onnx, real), network.observations.size
     inputs, outputs = {"observation": now}, {"action": network.actions.size}
     seen = graph.input("observation")
-    window, one = _window(graph, network, constants, seen) if network.history > 1 else (seen, "")
-    chosen = _choose(graph, network, constants, window)
+    window, one = _window(graph, constants, seen) if network.history > 1 else (seen, "")
+    chosen = _choose(graph, constants, window)
     if network.history > 1:
         size = inputs["state"] = outputs["next_state"] = network.input_size - now + 1
         joined = graph.join([one, seen, chosen, graph.columns(window, now, network.input_size)])
@@ -71,9 +70,7 @@ def serialised(policy: Policy, double: bool) -> tuple[bytes, list[str]]:
     action, order, rounded = chosen, interface.action_order(network.actions), rounded_boxes(policy)
     if rounded.any() or (np.diff(order) < 0).any():
         parts = [graph.columns(chosen, place, place + 1) for place in order]
-        action = graph.join(
-            [graph("Round", part) if whole else part for part, whole in zip(parts, rounded, strict=True)]
-        )
+        action = graph.join([graph("Round", part) if rounded[at] else part for at, part in enumerate(parts)])
     if interface.discrete_parts(network.observations):
         action = graph("Add", action, _nan_if_illegal(graph, network, seen))
     graph("Add", action, graph.row(first), output="action")
@@ -93,16 +90,16 @@ def serialised(policy: Policy, double: bool) -> tuple[bytes, list[str]]:
     about = {
         "observation_names": interface.observation_names(policy),
         "action_names": interface.action_names(policy),
-        "dt": interface.control_period(policy),
+        **interface.timing(policy),
     }
     helper.set_model_props(model, {name: json.dumps(value) for name, value in about.items()})
-    remarks = [precision.explanation(fine), "OpenCV 4 would round them to floats: use ONNX Runtime or OpenCV 5."]
-    return model.SerializeToString(), remarks if real is np.float64 else []
+    caution = "OpenCV 4 would round them to floats: use ONNX Runtime or OpenCV 5."
+    return model.SerializeToString(), [*constants.remarks, caution] if constants.remarks else []
 
 
-def _window(graph: _Graph, network: Network, constants: Constants, seen: str) -> tuple[str, str]:
+def _window(graph: _Graph, constants: Constants, seen: str) -> tuple[str, str]:
     """The inputs, and a column of ones. The state's first column is 1 once the episode has begun."""
-    state = graph.input("state")
+    network, state = constants.network, graph.input("state")
     begun, size = graph.columns(state, 0, 1), network.input_size - network.observations.size + 1
     fresh = graph("Add", graph("Mul", begun, graph.row(-1)), graph.row(1))
     one = graph("Add", begun, fresh)
@@ -111,9 +108,10 @@ def _window(graph: _Graph, network: Network, constants: Constants, seen: str) ->
     return graph.join([seen, past]), one
 
 
-def _choose(graph: _Graph, network: Network, constants: Constants, window: str) -> str:
+def _choose(graph: _Graph, constants: Constants, window: str) -> str:
     """The network's flat action: legal Box elements, then the index of each choice."""
-    is_double, size = graph.real is np.float64, network.input_size
+    network, is_double = constants.network, graph.real is np.float64
+    size = network.input_size
     x = graph("Mul", graph("Sub", graph("Sub", window, constants.centre), constants.centre_rest), constants.gain)
     x = graph.cast(x, np.float32) if is_double else x
     if not network.is_linear:
@@ -143,6 +141,5 @@ def _nan_if_illegal(graph: _Graph, network: Network, seen: str) -> str:
         errors += [graph("Gemm", x, np.ones((size, 1), graph.real), -np.ones(1, graph.real))] if one_hot else []
         width += size + one_hot
     error = graph.join(errors)
-    return graph(
-        "Sqrt", graph("Gemm", graph("Mul", error, error), -np.ones((width, 1), graph.real), np.zeros(1, graph.real))
-    )
+    negated = graph("Gemm", graph("Mul", error, error), -np.ones((width, 1), graph.real), np.zeros(1, graph.real))
+    return graph("Sqrt", negated)

@@ -27,7 +27,7 @@ def self_test(policy: Policy, real: type, centre: Array, spread: Array, steps: i
     actor, rng = policy.actor, np.random.default_rng(0)
     order, whole = interface.action_order(actor.actions), interface.whole_valued(actor.actions)
     low, high = (row[0, order].astype(float) for row in actor.units[2:])
-    tests = []
+    tests, coarsest = [], actor.actions.dtype if real is np.float64 else real
     for draw in range(_DRAWS):
         observations = draw_observations(policy, rng, centre, 0.5 ** (draw // 2) * spread, steps).astype(real)
         actions = _play(policy, observations)
@@ -35,16 +35,10 @@ def self_test(policy: Policy, real: type, centre: Array, spread: Array, steps: i
         flips = sum(np.sum((_play(policy, observations + sign * nudge) != actions)[:, whole]) for sign in (-1, 1))
         clipped = np.sum(((actions <= low) | (actions >= high))[:, ~whole])
         finite = np.where(np.isfinite(actions), actions, np.nan_to_num(actions[0], posinf=0, neginf=0))
-        rounding = 4 * np.spacing(
-            np.abs(finite).max(axis=0).astype(actor.actions.dtype if real is np.float64 else real)
-        )
+        rounding = 4 * np.spacing(np.abs(finite).max(axis=0).astype(coarsest))
         tolerance = np.where(whole, 0.25, TOLERANCE * np.maximum(size, np.ptp(finite, axis=0)) + rounding)
-        tests.append(
-            (
-                (np.sum(~np.isfinite(actions)), flips, clipped),
-                SelfTest(observations, actions.astype(real), tolerance.astype(real)),
-            )
-        )
+        faults = np.sum(~np.isfinite(actions)), flips, clipped
+        tests.append((faults, SelfTest(observations, actions.astype(real), tolerance.astype(real))))
     return min(tests, key=lambda test: test[0])[1]
 
 
@@ -54,9 +48,10 @@ def draw_observations(policy: Policy, rng: np.random.Generator, centre: Array, s
     rows = centre + spread * rng.standard_normal((steps, layout.size))
     for part, one_hot in interface.discrete_parts(layout):
         size = part.stop - part.start
-        rows[:, part] = (
-            np.arange(size) == rng.integers(size, size=(steps, 1)) if one_hot else rng.integers(2, size=(steps, size))
-        )
+        if one_hot:
+            rows[:, part] = np.arange(size) == rng.integers(size, size=(steps, 1))
+        else:
+            rows[:, part] = rng.integers(2, size=(steps, size))
     return rows
 
 

@@ -75,7 +75,7 @@ class Linearization(LinearSystem):
         by_observation = _through_observation(found, kept, gain, self._feedforward(gain))
         policy = as_policy(by_observation, self._plant)
         network, params = policy.actor, policy.weights.params.copy()
-        offset, scale = network.actions.units()
+        offset, scale = (row[0] for row in network.units[:2])
         params[-len(offset) :] = (found.action - offset) / np.where(scale > 0, scale, 1)
         return Policy(network, policy.weights._replace(params=params, centre=found.sight), self._plant.about())
 

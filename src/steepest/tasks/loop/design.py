@@ -41,9 +41,8 @@ def pid(loop: Any, derivative: bool) -> tuple[PID, dict[str, Array]]:
     def peak(sensitivity: Array, determinant: Array) -> Array:
         """By Nyquist's criterion, the return difference turns half a circle for each unstable pole."""
         turns = np.angle(determinant[..., 1:] / determinant[..., :-1]).sum(axis=-1) / np.pi
-        return np.where(
-            np.round(turns) >= unstable * (len(pairs) == 1 or sensitivity.ndim > 2), sensitivity.max(-1), 1e9
-        )
+        is_stable = np.round(turns) >= unstable * (len(pairs) == 1 or sensitivity.ndim > 2)
+        return np.where(is_stable, sensitivity.max(-1), 1e9)
 
     def best(i: int, o: int) -> Array:
         g, leads = responses[0, :, o, i], [0.05, 0.12, 0.25, 0.5, 1.0] if derivative else [0.0]
@@ -85,12 +84,9 @@ def lqg(loop: Any) -> LQG:
     a, b, c, _ = loop.plants[0].matrices()
     m, resting = b.shape[1], np.linalg.solve((1 + 1e-5 / loop.phase) * np.eye(len(a)) - a, b)
     rest = np.pad(resting @ np.linalg.pinv(c @ resting), ((0, m), (0, 0)))
-    loaded = (
-        np.block([[a, b], [np.zeros((m, len(a))), np.eye(m)]]),
-        np.pad(b, ((0, m), (0, 0))),
-        np.pad(c, ((0, 0), (0, m))),
-    )
-    return LQG(np.array(loop.dt), loop.u0, loop.y0, loop.limits[0], loop.limits[1], rest, *loaded)
+    a = np.block([[a, b], [np.zeros((m, len(a))), np.eye(m)]])  # A constant load adds to each input.
+    b, c = np.pad(b, ((0, m), (0, 0))), np.pad(c, ((0, 0), (0, m)))
+    return LQG(np.array(loop.dt), loop.u0, loop.y0, loop.limits[0], loop.limits[1], rest, a, b, c)
 
 
 def lqg_gains(loop: Any, law: LQG, weights: Sequence[float]) -> dict[str, Array]:

@@ -106,9 +106,8 @@ class Model:
             inputs, outputs, notes = (tuple(map(str, stored[name])) for name in ("inputs", "outputs", "notes"))
             plants = [stored["transfers"], *stored["draws"]]
             first, *draws = ([_stored(len(outputs), len(inputs), **each) for each in plant] for plant in plants)
-            if not first or any(
-                [(*e[:2], len(e[3])) for e in d] != [(*e[:2], len(e[3])) for e in first] for d in draws
-            ):
+            forms = {tuple((each.output, each.input, len(each.denominator)) for each in p) for p in (first, *draws)}
+            if not first or len(forms) > 1:
                 raise ValueError("it needs a transfer function, and draws of the same form")
             sizes = {"u0": inputs, "y0": outputs, "span": inputs, "noise": outputs, "error": outputs}
             arrays = (_finite(stored[name]).reshape(len(names)) for name, names in sizes.items())

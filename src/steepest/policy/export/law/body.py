@@ -46,9 +46,8 @@ def _translated(policy: Policy, named: dict[str, Array], folded: dict[str, Array
 
     def step(params: list[Array], observation: Array, leaves: list[Array]) -> Any:
         given = dict(zip(named, params, strict=True)) | {name: jnp.asarray(value) for name, value in folded.items()}
-        return actor.step(
-            jnp, given, observation, trees.refill(actor.first_memory, dict(zip(memory, leaves, strict=True)))
-        )
+        nested = trees.refill(actor.first_memory, dict(zip(memory, leaves, strict=True)))
+        return actor.step(jnp, given, observation, nested)
 
     with jax_scope():
         program = lowered(traced := jax.make_jaxpr(step)([*named.values()], np.zeros(size), [*memory.values()]))
@@ -58,6 +57,7 @@ def _translated(policy: Policy, named: dict[str, Array], folded: dict[str, Array
         context = _write(policy, traced, named, memory, writer, real)
     used, each = words(context["act"] + context["reset"]), writer.kept_as(np.float64).itemsize
     tables = {name: table for name, table in writer.tables.items() if name in used}
+    helpers = [text for name, text in writer.helpers.items() if name in used]
     remembered = sum(leaf.size for leaf in memory.values())
     steps = int(np.clip(remembered + 8, *_TEST_STEPS))
     remarks = [precision.explanation(found.too_fine)] if real is np.float64 else []
@@ -65,8 +65,7 @@ def _translated(policy: Policy, named: dict[str, Array], folded: dict[str, Array
         remarks = ["It computes and remembers in doubles, as floats would change this law's actions."]
     return c_text.Body(
         "law.c.jinja",
-        context
-        | {"helpers": [text for name, text in writer.helpers.items() if name in used], "used": used, "folded": folded},
+        context | {"helpers": helpers, "used": used, "folded": folded},
         real,
         tables,
         writer.stack + np.dtype(real).itemsize * actor.actions.size,
@@ -96,13 +95,10 @@ def _write(
     chosen = stored("chosen", action.shape, outer)
     writer.copy(Value(action.shape, outer, lambda i: writer.cast(action[i], action.dtype, outer)), chosen)
     # The float nearest to a bound may lie outside it.
-    for how, bounds, inner in zip(
-        ("max", "min"), (actions.low, actions.high), inward(actions.low, actions.high, real), strict=True
-    ):
+    low, high = inward(actions.low, actions.high, real)
+    for how, bounds, inner in (("max", actions.low, low), ("min", actions.high, high)):
         for at in np.flatnonzero(np.isfinite(bounds) & (bounds.astype(real) != inner)).tolist():
             writer.set(chosen[[at]], writer.apply(how, outer, chosen[[at]], writer.constant(inner)[[at]]))
     writer.assign(state, remembered)
-    declarations = [
-        (writer.type_of(wide), field, memory[path].shape and memory[path].size, path) for field, path in fields
-    ]
-    return {"reset": reset, "act": writer.flush(), "fields": declarations}
+    declared = [(writer.type_of(wide), field, memory[path].shape and memory[path].size, path) for field, path in fields]
+    return {"reset": reset, "act": writer.flush(), "fields": declared}

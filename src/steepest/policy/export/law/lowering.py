@@ -91,10 +91,8 @@ def _sort(*operands: Array, dimension: int, **_: Any) -> list[Array]:
     """Each key's place is the number of keys that go before it. NaN goes last."""
     keys, index = jnp.moveaxis(operands[0], dimension, -1), np.arange(operands[0].shape[dimension])
     mine, other = keys[..., None], keys[..., None, :]
-    less, more = (
-        (other < mine) | (jnp.isnan(mine) > jnp.isnan(other)),
-        (other > mine) | (jnp.isnan(mine) < jnp.isnan(other)),
-    )
+    less = (other < mine) | (jnp.isnan(mine) > jnp.isnan(other))
+    more = (other > mine) | (jnp.isnan(mine) < jnp.isnan(other))
     places = (less | (~more & (index < index[:, None]))).sum(-1)
     order = jnp.moveaxis((places[..., None, :] == index[:, None]).argmax(-1), -1, dimension)
     return [jnp.take_along_axis(operand, order, dimension, mode="clip") for operand in operands]

@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -56,7 +57,9 @@ _INTEGER = _ANY | {
 _BOOLEAN = _ANY | {"and": "({0} && {1})", "or": "({0} || {1})", "xor": "=a != b", "not": "(!{0})"}
 _BOOLEAN |= {"add": _BOOLEAN["or"], "mul": _BOOLEAN["and"]}
 _ELEMENTWISE = {"f": _FLOAT, "i": _INTEGER, "u": _INTEGER, "b": _BOOLEAN}
+_FAMILY = re.compile("(?!reduce$)(reduce|cum|arg|scatter)[-_]?(add|sub|mul|sum|prod|max|min|and|or|)")
 _COMBINING = {"sum": "add", "prod": "mul"}
+_VIEWS = {"broadcast_in_dim", "reshape", "squeeze", "slice", "transpose", "rev"}
 _REREADING = {"dot_general", "scan", "while", "gather"}
 _LONGEST = 72  # Of an expression that is written inside another.
 
@@ -92,8 +95,8 @@ class Translator(Writer):
             results = operation(out, *map(read, eqn.invars), **eqn.params)
             if callable(results):
                 results = Value(out.shape, out.dtype, results)
-                is_view = eqn.primitive.name in ("broadcast_in_dim", "reshape", "squeeze", "slice", "transpose", "rev")
-                if not (is_view or _is_read_once(out, readers[id(eqn.outvars[0])])) or len(results.sample) > _LONGEST:
+                is_inlined = eqn.primitive.name in _VIEWS or _is_read_once(out, readers[id(eqn.outvars[0])])
+                if not is_inlined or len(results.sample) > _LONGEST:
                     results = self.copy(results)
             values.update(zip(eqn.outvars, results if isinstance(results, list) else [results], strict=True))
         return list(map(read, program.jaxpr.outvars))
@@ -103,21 +106,8 @@ class Translator(Writer):
         if not (odd := [each for each in types if each not in c_text.TYPES]):
             if name in _ELEMENTWISE[np.dtype(types[0]).kind]:
                 return functools.partial(self._elementwise, name)
-            for family in ("reduce_", "cum", "arg", "scatter"):
-                how = name.removeprefix(family).lstrip("-_")
-                if name.startswith(family) and how in (
-                    "",
-                    "add",
-                    "sub",
-                    "mul",
-                    "sum",
-                    "prod",
-                    "max",
-                    "min",
-                    "and",
-                    "or",
-                ):
-                    return functools.partial(getattr(self, f"_{family.rstrip('_')}"), _COMBINING.get(how, how))
+            if family := _FAMILY.fullmatch(name):
+                return functools.partial(getattr(self, f"_{family[1]}"), _COMBINING.get(family[2], family[2]))
             if method := getattr(self, f"op_{name}", None):
                 return functools.partial(method)
         inside = f", in {stack}" if (stack := str(eqn.source_info.name_stack)) else ""
@@ -129,12 +119,10 @@ class Translator(Writer):
     def apply(self, name: str, dtype: Any, *operands: str) -> str:
         kind, bits, ctype = dtype.kind, 8 * dtype.itemsize, self.type_of(dtype)
         form, result = _ELEMENTWISE[kind][name], np.dtype(bool) if name in _ORDER else dtype
-        if (
-            name in _ORDER
-            and kind != "f"
-            and (kind != "i" or bits < 32 or operands[0] == operands[1] or "_t)" in "".join(operands))
-        ):
-            form = f"=a {_ORDER[name]} b"  # In place, a compiler might see that it is always true, and warn.
+        # A compiler might see that a comparison of narrow, unsigned or equal integers is always true, and warn.
+        is_plain = kind == "i" and bits >= 32 and "_t)" not in "".join(operands) and operands[0] != operands[-1]
+        if name in _ORDER and kind != "f" and not is_plain:
+            form = f"=a {_ORDER[name]} b"
         text = form.format(*operands, f="f" * (ctype == "float"), t=ctype, bits=bits)
         if text.startswith("="):
             return self.call(name, text[1:], result, [(dtype, operand) for operand in operands])
@@ -149,9 +137,8 @@ class Translator(Writer):
         if old.kind == "f" and new.kind != "f":
             limit, (low, high) = ctype[:-2].upper(), (np.iinfo(new).min, np.iinfo(new).max)
             least, most = (self.constant(np.array(bound, old))[()] for bound in (low, high))
-            body = (
-                f"a != a ? 0 : a <= {least} ? {f'{limit}_MIN' if low else 0} : a >= {most} ? {limit}_MAX : ({ctype})a"
-            )
+            floor = f"{limit}_MIN" if low else 0
+            body = f"a != a ? 0 : a <= {least} ? {floor} : a >= {most} ? {limit}_MAX : ({ctype})a"
             return self.call(f"{ctype[:-2]}_of", body, new, [(old, text)])
         return f"({ctype}){text}"
 
@@ -210,12 +197,8 @@ class Translator(Writer):
 
     def _start(self, text: str, dtype: Any, most: int) -> str:
         """An index, moved into [0, most]."""
-        operands = [(dtype, text), (np.dtype("int32"), str(most))]
-        return self.declare(
-            (),
-            np.dtype("int32"),
-            self.call("index", "a < 1 ? 0 : (uint64_t)a < (uint64_t)b ? (int32_t)a : b", np.dtype("int32"), operands),
-        )[()]
+        index, body = np.dtype("int32"), "a < 1 ? 0 : (uint64_t)a < (uint64_t)b ? (int32_t)a : b"
+        return self.declare((), index, self.call("index", body, index, [(dtype, text), (index, str(most))]))[()]
 
     def op_dynamic_slice(self, out: Any, x: Value, *starts: Value, **_: Any) -> Value:
         room = zip(starts, np.subtract(x.shape, out.shape), strict=True)
@@ -316,18 +299,14 @@ class Translator(Writer):
         with self.block("while (1)"):
             (going,) = self.run(parts["cond_jaxpr"], [*operands[:cond_nconsts], *carry])
             # Under vmap there is a test for each member, and a member that has finished keeps its values.
-            going = self.copy(going)
-            some = (
-                self._reduce("or", Value((), going.dtype, str), going, range(len(going.shape)))
-                if going.shape
-                else going
-            )
+            some = going = self.copy(going)
+            if going.shape:
+                some = self._reduce("or", Value((), going.dtype, str), going, range(len(going.shape)))
             self.line(f"if (!{some[()]}) break;")
             new = self.run(parts["body_jaxpr"], [*operands[cond_nconsts:fixed], *carry])
             if going.shape:
-                new = [
-                    Value(a.shape, a.dtype, self.op_select_n(a, going, a, b)) for a, b in zip(carry, new, strict=True)
-                ]
+                pairs = zip(carry, new, strict=True)
+                new = [Value(old.shape, old.dtype, self.op_select_n(old, going, old, now)) for old, now in pairs]
             self.assign(carry, new)
         return carry
 
@@ -347,9 +326,8 @@ class Translator(Writer):
 
 def _is_read_once(out: Any, readers: list[Any]) -> bool:
     reader, *others = readers
-    return not others and not (
-        reader and (reader.primitive.name in _REREADING or reader.outvars[0].aval.size > out.size)
-    )
+    rereads = reader and (reader.primitive.name in _REREADING or reader.outvars[0].aval.size > out.size)
+    return not (others or rereads)
 
 
 def _identity(how: str, dtype: Any) -> Any:
