@@ -258,7 +258,7 @@ def _with_scenarios(method: Method, recipe: Recipe, task: Task) -> Method:
 def _step_cost(task: Task, method: Method, size: int) -> float:
     """Learning outweighs a cheap step. Wide `ars` moves its policy seldom, and so needs validating less often."""
     if task.cheap:
-        return 4.0 if method.family in ("learner", "first_order") else 1.0
+        return {"learner": 4.0, "first_order": 2.0}.get(method.family, 1.0)
     return 0.5 if isinstance(method, ARS) and method.candidates(size) >= 32 else 1.0
 
 

@@ -10,6 +10,8 @@ from steepest.core import trees
 from steepest.core.errors import SteepestError
 from steepest.core.trees import Array, Namespace
 
+_STAGES = np.array([[1 / 2, 1 / 6], [1 / 2, 1 / 3], [1, 1 / 3], [0, 1 / 6]])  # How far each slope reaches; its weight.
+
 
 def sampled_step(
     derivative: Callable[[Any, Any], Any],
@@ -24,31 +26,41 @@ def sampled_step(
 ) -> tuple[Any, Array, Array]:
     xp = key.__array_namespace__()
 
-    def substep(_: Any, at: Any) -> Any:
-        return runge_kutta(lambda moved: _rates(xp, moved, derivative(moved, action)), at, dt / substeps)
+    def rates(at: Any) -> dict[str, Array]:
+        return _rates(xp, at, derivative(at, action))
 
-    if disturb:
-        state = disturb(state, key)
-    if xp is np:
-        state = functools.reduce(lambda at, index: substep(index, at), range(substeps), state)
-    else:
-        import jax
-
-        state = jax.lax.fori_loop(0, substeps, substep, state)
+    state = disturb(state, key) if disturb else state
+    state = _repeated(xp, substeps, lambda _, at: runge_kutta(rates, at, dt / substeps, xp), state)
     return state, reward(state, action), terminated is not None and terminated(state)
 
 
-def runge_kutta(rates: Callable[[Any], Mapping[str, Array]], state: Any, h: float) -> Any:
-    """One classical RK4 step. `rates` gives the derivative of each leaf that moves, by its path."""
+def runge_kutta(rates: Callable[[Any], Mapping[str, Array]], state: Any, h: float, xp: Namespace = np) -> Any:
+    """One classical RK4 step. `rates` gives the derivative of each leaf that moves, by its path.
 
-    def moved(by: Mapping[str, Array], time: float) -> Any:
-        return trees.map_leaves(lambda path, leaf: leaf + time * by[path] if path in by else leaf, state)
+    With `jax.numpy` its four stages are a compiled loop, so that `rates` is traced and compiled once.
+    """
 
-    k1 = rates(state)
-    k2 = rates(moved(k1, h / 2))
-    k3 = rates(moved(k2, h / 2))
-    k4 = rates(moved(k3, h))
-    return moved({path: k1[path] + 2 * k2[path] + 2 * k3[path] + k4[path] for path in k1}, h / 6)
+    def stage(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        point, total = carry
+        slope, (reach, weight) = rates(point), h * xp.asarray(_STAGES)[index]
+        return _moved(state, slope, reach), _moved(total, slope, weight)
+
+    return _repeated(xp, len(_STAGES), stage, (state, state))[1]
+
+
+def _moved(state: Any, slope: Mapping[str, Array], time: Array) -> Any:
+    def moved(path: str, leaf: Any) -> Any:
+        return leaf + time.astype(slope[path].dtype) * slope[path] if path in slope else leaf
+
+    return trees.map_leaves(moved, state)
+
+
+def _repeated(xp: Namespace, count: int, body: Callable[[Any, Any], Any], carry: Any) -> Any:
+    if xp is np:
+        return functools.reduce(lambda at, index: body(index, at), range(count), carry)
+    import jax
+
+    return jax.lax.fori_loop(0, count, body, carry)
 
 
 def _rates(xp: Namespace, state: Any, derivative: Any) -> dict[str, Array]:

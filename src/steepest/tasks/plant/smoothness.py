@@ -9,9 +9,11 @@ from steepest.core import seeds, tracing
 from steepest.core.errors import SteepestError
 from steepest.core.trees import Array
 from steepest.policy.actors.base import Actor, Weights
+from steepest.policy.shapes import Linear
 from steepest.tasks.base import Task
 from steepest.tasks.plant.probing import is_users_plant
 from steepest.tasks.plant.task import Plant
+from steepest.tasks.policies import network_for
 
 
 def suits_gradients(task: Task, actor: Actor) -> bool:
@@ -27,7 +29,10 @@ def gradient_obstacle(task: Task, actor: Actor) -> str | None:
         return "its actions are discrete"
     if not actor.traceable:
         return "JAX cannot trace the Controller's function"
-    return _traced_obstacle(as_plant(task), actor)
+    if actor.is_users:
+        return _traced_obstacle(as_plant(task), actor)
+    # Every network is smooth, so one trace serves them all.
+    return _traced_obstacle(task, network_for(Linear(), task)) if isinstance(task, Plant) else None
 
 
 def as_plant(task: Any) -> Plant:
