@@ -8,7 +8,9 @@ import pytest
 from probes import python
 
 from steepest import cli
+from steepest.analysis.comparison.entries import entries_for
 from steepest.cli import train as train_command
+from steepest.cli.progress import Display
 from steepest.methods.registry import METHODS
 
 QUICK = "--method ars --set directions=4 --steps 1_000 --env-arg max_episode_steps=10"
@@ -68,6 +70,11 @@ def steepest(in_empty_folder, monkeypatch, capfd):
         ("train Pendulum-v1 --method trpo --set maxkl=1", "Did you mean 'max_kl'"),
         ("train Pendulum-v1 --method trpo --set max_kl=-1", "above 0"),
         ("train Pendulum-v1 --policy mpl", "Did you mean 'mlp'"),
+        ("train Pendulum-v1 --policy mpl:32", "Did you mean 'mlp'"),
+        ("train Pendulum-v1 --policy mlp:histroy=4", "mlp:128x128,history=4"),
+        ("train Pendulum-v1 --policy mlp:32x0", "layer's width"),
+        ("train Pendulum-v1 --policy linear:history=0", "history must be"),
+        ("train Pendulum-v1 --policy linear:32", "no hidden layers"),
         ("train Pendulum-v1 --steps lots", "positive whole number"),
         ("train Pendulum-v1 --steps inf", "positive whole number"),
         ("train Pendulum-v1 --method ars --steps 10", "too small"),
@@ -129,6 +136,36 @@ def test_an_error_in_the_users_code_shows_their_traceback(steepest):
     finished = python("-m", "steepest", *f"train task.py:make {QUICK} --env-arg fails_at=2 --workers 2".split())
     assert finished.returncode == 1
     assert 'task.py", line 17, in step\n    assert self.time != self.fails_at' in finished.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "hidden", "history"),
+    [
+        ("MLP", [64, 64], 1),
+        ("mlp:8x4,history=3", [8, 4], 3),
+        ("mlp:history=3,hidden=8,4", [8, 4], 3),
+        ("mlp:history=2", [64, 64], 2),
+        ("linear:history=4", [], 4),
+    ],
+)
+def test_a_policy_is_named_with_its_layers_and_history(steepest, text, hidden, history):
+    plan = json.loads(steepest(f"train FrozenLake-v1 --method cma --policy {text} --dry-run --json")[1])
+    (entry,) = entries_for([f"cma:sigma=1,policy={text},episodes=2"])
+    assert plan["stages"][0]["policy"] == {"hidden": hidden, "history": history} and entry.policy == text
+
+
+def test_progress_shows_the_present_and_ends_on_the_last_step(capsys):
+    def row(steps, method, value, episodes=10):
+        numbers = {"steps": steps, "seconds": steps / 100, "return": value, "episodes": episodes, "best": 90.0}
+        return numbers | {"method": method, "validation": 90.0 if steps == 100 else None, "estimated_return": 3.0}
+
+    with Display() as display:
+        display.start("a race", 1000)
+        for each in (row(100, "cma", 80), row(200, "dpg", None, 0), row(300, "dpg", 50), row(400, "dpg", 20)):
+            display.update(each)
+    lines = capsys.readouterr().err.splitlines()
+    assert lines[2].startswith("dpg  200 steps  2 s  return about 3 ")
+    assert lines[-1] == "dpg  400 steps  4 s  return 20  best validated 90  100 steps/s  ≤ 6 s left"
 
 
 def test_list_shows_every_method_and_setting(steepest):

@@ -56,6 +56,50 @@ def test_a_controller_that_trips_is_worse_despite_its_higher_return():
     assert "Difference" not in str(result)
 
 
+def test_failures_are_only_shown_where_there_can_be_any():
+    endless = Plant(lambda key: jax.random.uniform(key, (1,)), lambda x, u, key: (x, 1.0, False), DRIFT.action_space, 3)
+    shown = ["failures" in str(steepest.evaluate(lambda x: -x, task, 2)) for task in (POINT, endless, DRIFT)]
+    assert shown == [False, False, True]
+
+
+def test_a_task_without_randomness_is_played_once_by_a_policy_but_not_by_any_function():
+    actions = []
+
+    def step(x, u, key):
+        actions.append(float(u[0]))
+        return x + 1, -abs(actions[-1]), False
+
+    def reset(key):
+        return np.zeros(1)
+
+    plant = Plant(reset, step, DRIFT.action_space, 3)
+    result = steepest.evaluate([[0.125]], plant, 20, baseline=lambda x: [0.625], workers=1)
+    assert result.returns.tolist() == [-0.375] * 20 and result.trajectories[19].actions[-1] == -0.25
+    assert (actions.count(-0.25), actions.count(0.625)) == (1, 60) and result.verdict == "better"
+
+
+class Reaching(Point):
+    """Succeeds if it ends to the right, though it says so on the way too."""
+
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        return *outcome, {"is_success": self.kind(self.x > 0 or self.time < self.length)}
+
+
+@pytest.mark.parametrize(("kind", "cap"), [(np.bool_, None), (np.float32, 200)])
+def test_success_is_counted_from_each_episodes_last_info(kind, cap, tmp_path):
+    task = limited(type("Flagged", (Reaching,), {"kind": kind}), 3)
+    result = steepest.evaluate([[0.0]], task, 20, workers=1, record=True)
+    ends_right = [each.observations[-1, 0] > 0 for each in result.trajectories]
+    assert result.successes.tolist() == ends_right and result.summary()["success_rate"] == np.mean(ends_right)
+    run = steepest.train(task, "cma", steps=600, episodes=cap, workers=1, out=tmp_path)
+    assert run.success_rate == run.summary()["success_rate"]
+    assert run.success_rate is not None and max(row["success_rate"] for row in run.history) > 0
+    assert all(0 <= row["success_rate"] <= 1 for row in run.history) and "success rate" in str(result)
+    assert "success_rate" in (tmp_path / "history.csv").read_text()
+    assert steepest.evaluate([[0.0]], POINT, 2).success_rate is None
+
+
 def outcomes(rows):
     returns, lengths = np.array(rows).T
     return types.SimpleNamespace(returns=returns, lengths=lengths.astype(int), failed=lengths < 10)

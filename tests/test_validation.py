@@ -33,6 +33,7 @@ def validator_for(scripted, budget, target=None, seed=0):
     wanted = ask(objective=Objective(), needs_search=False)
     recipe = ask(task=scripted.task, seed=seed, target=target, validate_every=None, specification=wanted)
     plan = ask(validation=validation_sizes(scripted.task, budget), episodes=0, checks=ask(closing=0))
+    plan.patience = 150 * scripted.task.horizon
     return Validator(recipe, Allowance(recipe, plan, scripted))
 
 

@@ -1,7 +1,6 @@
 """Live progress on stderr: a bar on a terminal, plain lines anywhere else."""
 
 import collections
-import statistics
 import sys
 import time
 from collections.abc import Mapping
@@ -79,4 +78,5 @@ class Display:
 
     def _recent_mean(self, name: str) -> float | None:
         rows = [row for row in self._recent if row.get(name) is not None]
-        return statistics.fmean([row[name] for row in rows], [row["episodes"] for row in rows]) if rows else None
+        count = sum(row["episodes"] for row in rows)
+        return sum(row[name] * row["episodes"] for row in rows) / count if count else None

@@ -51,6 +51,11 @@ class Objective:
         return Rank(safety, tuple(-float(each) for each in violations), float(self.value(outcomes.returns)))
 
 
+def success_rate(successes: Array | None) -> float | None:
+    """Of the episodes whose last `info` had `is_success`. The others are NaN."""
+    return None if successes is None or np.isnan(successes).all() else float(np.nanmean(successes))
+
+
 def violation(excess: Array) -> Array:
     """One number from how far each bound on the last axis is passed. No bound, however hopeless, hides the others."""
     beyond = np.ceil(1e6 * np.maximum(excess, 0)) / 1e6  # Rounding errors must not outweigh returns.

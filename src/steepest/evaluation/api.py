@@ -21,6 +21,7 @@ from steepest.evaluation.trajectory import Recording, Replays, Trajectory
 from steepest.rollouts.pieces import join_episodes
 from steepest.tasks import rationing
 from steepest.tasks.base import Task
+from steepest.tasks.repeat import as_trained
 from steepest.tasks.resolve import TaskLike, resolve
 
 MAX_EPISODES = 1_000_000
@@ -61,10 +62,11 @@ def evaluate(
     resolved = specification.task
     record = record or not resolved.repeatable  # Such episodes cannot be played again.
     player = Player(policy, resolved, workers)
-    rival = None if baseline is None else Player(baseline, resolved.fork(), workers)
     specification = specification.suited(player.actor)
+    theirs = dataclasses.replace(specification, task=as_trained(resolved, baseline))
+    rival = None if baseline is None else Player(baseline, theirs.task.fork(), workers)
     result = _score(player, scenarios, specification, record)
-    return dataclasses.replace(result, baseline=_score(rival, scenarios, specification, record)) if rival else result
+    return dataclasses.replace(result, baseline=_score(rival, scenarios, theirs, record)) if rival else result
 
 
 def sweep(
@@ -106,7 +108,7 @@ def _score(player: Player, scenarios: Array, specification: Specification, recor
     # Any function may have a randomness of its own.
     if task.is_deterministic and not task.corners and player.policy and len(scenarios) > 1:
         played, values, kept = _play(player, scenarios[:1], specification, record=True)
-        outcomes = Episodes(*played[:5], info=played.info), values
+        outcomes = Episodes(*played[:5], info=played.info, successes=played.successes), values
         copies, values = trees.map_leaves(lambda _, one: one.repeat(len(scenarios)), outcomes)
         played, kept = copies._replace(faults=played.faults), kept * len(scenarios)
         notes.append("The task has no randomness, so one episode stands for all.")
@@ -133,6 +135,7 @@ def _score(player: Player, scenarios: Array, specification: Specification, recor
         played.returns,
         played.lengths,
         played.failed,
+        played.successes,
         played.faults,
         values,
         kept or Replays(player, scenarios, played.returns),

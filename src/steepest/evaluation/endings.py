@@ -7,12 +7,28 @@ from collections.abc import Callable
 
 import numpy as np
 
+from steepest.core import tracing
 from steepest.core.batch import Batch, Episodes
 from steepest.core.errors import SteepestError
 from steepest.core.trees import Array
 from steepest.tasks.base import Task
+from steepest.tasks.plant.task import Plant
 
 _REPLAYED = 8
+
+
+def can_fail(task: Task) -> bool:
+    """Whether it has early endings, and they are failures. A Plant's step may just return False."""
+    if task.termination != "failure" or getattr(task, "terminated", True) is None:
+        return False
+    if not (isinstance(task, Plant) and task.traceable):
+        return True
+    import jax.numpy as jnp
+
+    def ends(seed: Array, action: Array) -> Array:
+        return task.advance(jnp, task.begin(jnp, seed), action)[2]
+
+    return tracing.is_reached(tracing.trace(ends, np.uint64(0), np.zeros(task.actions.size, task.actions.dtype)))
 
 
 def check_steps(task: Task, batch: Batch, has_faults: bool) -> None:

@@ -19,7 +19,6 @@ from steepest.policy.actors.base import Actor
 from steepest.policy.shapes import Linear
 from steepest.rollouts.host import HostRollouts
 from steepest.tasks.base import Task
-from steepest.tasks.gym.task import EnvironmentTask
 from steepest.tasks.plant.task import Plant
 from steepest.tasks.policies import network_for
 
@@ -102,7 +101,7 @@ def specify(
     sources = dict.fromkeys(NAMES, "margin") | {"return": "return"} | dict.fromkeys(known, "measure")
     is_several = isinstance(require, Iterable) and not isinstance(require, str)
     asked = [] if require is None else list(map(_parsed, require if is_several else [require]))
-    if any(each.name not in sources for each in asked) and isinstance(task, EnvironmentTask):
+    if any(each.name not in sources for each in asked) and task.has_info:
         task = task.reporting()
         sources = dict.fromkeys(_info_names(task), "info") | sources
     for each in asked:

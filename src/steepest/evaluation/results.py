@@ -9,7 +9,7 @@ from steepest.core import objective
 from steepest.core.errors import whole_number
 from steepest.core.statistics import Interval, mean_interval
 from steepest.core.trees import Array
-from steepest.evaluation import paired, plots
+from steepest.evaluation import endings, paired, plots
 from steepest.evaluation.findings import Findings, answer, are_met
 from steepest.evaluation.margins import Margins
 from steepest.evaluation.paired import Verdict
@@ -33,6 +33,7 @@ class Evaluation:
 
     Attributes:
         failed: The episode gave a number that is not finite, or ended in what the task declares a failure.
+        successes: `is_success` in each episode's last `info`, as 1, 0 or NaN; None if the task gives none.
         faults: Where each such number appeared.
         measures: The user's own measures, by name.
         trajectories: `trajectories[i]` is episode i. Unless they were recorded, it is played again on demand.
@@ -46,6 +47,7 @@ class Evaluation:
     returns: Array
     lengths: Array
     failed: Array
+    successes: Array | None
     faults: tuple[str, ...]
     measures: Mapping[str, Array]
     trajectories: Sequence[Trajectory]
@@ -70,6 +72,15 @@ class Evaluation:
     @property
     def failure_rate(self) -> float:
         return float(self.failed.mean())
+
+    @property
+    def success_rate(self) -> float | None:
+        return objective.success_rate(self.successes)
+
+    @property
+    def can_fail(self) -> bool:
+        """False if the task has no notion of failure, and no episode gave a number that is not finite."""
+        return bool(self.failed.any()) or endings.can_fail(self.task)
 
     @property
     def value(self) -> float:
@@ -135,6 +146,7 @@ class Evaluation:
             "episodes": len(self.returns),
             "length": float(self.lengths.mean()),
             "failure_rate": self.failure_rate,
+            **_success(self),
             "worst_return": float(self.returns[self.worst]),
             "returns": self.returns.tolist(),
             "faults": list(self.faults),
@@ -152,7 +164,7 @@ class Evaluation:
 
     def __str__(self) -> str:
         sides = self._sides()
-        columns = [side._cells() for side in sides.values()]
+        columns = [side._cells(any(each.can_fail for each in sides.values())) for side in sides.values()]
         names = {name: None for column in columns for name in column}
         rows = [[name, *(column.get(name, "") for column in columns)] for name in names]
         lines = [
@@ -170,7 +182,7 @@ class Evaluation:
     def _sides(self) -> dict[str, "Evaluation"]:
         return {"policy": self, **({"baseline": self.baseline} if self.baseline else {})}
 
-    def _cells(self) -> dict[str, str]:
+    def _cells(self, can_fail: bool) -> dict[str, str]:
         worst, share = self.worst, self._specification.objective.share
         ending = f", failed at step {self.lengths[worst]}" if self.failed[worst] else ""
         return {
@@ -179,7 +191,8 @@ class Evaluation:
             **({f"mean of the worst {percent(share)}": f"{self.value:.6g}"} if 0 < share < 1 else {}),
             "worst episode": f"{self.returns[worst]:.6g} (no. {worst}{ending})",
             "mean length": f"{self.lengths.mean():.6g}",
-            "failures": f"{self.failed.sum()} ({self.failure_rate:.0%})",
+            **({} if self.success_rate is None else {"success rate": f"{self.success_rate:.0%}"}),
+            **({"failures": f"{self.failed.sum()} ({self.failure_rate:.0%})"} if can_fail else {}),
             **{name: f"{x.mean():.4g} ({x.min():.4g} to {x.max():.4g})" for name, x in self.measures.items()},
             **{name.replace("_", " "): show(value, digits=6) for name, value in self.facts.items()},
         }
@@ -217,18 +230,25 @@ class Sweep:
         ]
 
     def __repr__(self) -> str:
-        sides = (side for each in self.evaluations for side in each._sides().values())
-        return "\n".join([Table.of_rows(self.rows).to_text(digits=6), *_notes(sides)])
+        sides = [side for each in self.evaluations for side in each._sides().values()]
+        hidden = () if any(side.can_fail for side in sides) else ("failures", "its failures")
+        rows = [{name: value for name, value in row.items() if name not in hidden} for row in self.rows]
+        return "\n".join([Table.of_rows(rows).to_text(digits=6), *_notes(sides)])
 
 
 def _notes(results: Iterable[Evaluation]) -> list[str]:
     return list({note: None for result in results for note in result.notes})
 
 
+def _success(result: Evaluation) -> dict[str, float]:
+    return {} if (rate := result.success_rate) is None else {"success_rate": rate}
+
+
 def _row(result: Evaluation) -> dict[str, Any]:
     row = {
         "return": result.mean,
         "worst": float(result.returns[result.worst]),
+        **_success(result),
         "failures": int(result.failed.sum()),
         **{name: float(values.mean()) for name, values in result.measures.items()},
     }

@@ -24,15 +24,17 @@ SCORE_EPISODES = 10
 # For each step of training.
 _SCREEN_SHARE, _SCREEN_SHARE_NEAR_TARGET = 0.08, 0.4
 _FULL_SHARE, _FULL_SHARE_WITH_TARGET = 0.1, 0.03
-_DEAR_SHARE = 0.135  # In all. The rest is for a run's page, and for a longer look at a doubtful gain.
-_DEAR_SHARES_ON_THE_WAY = 0.04, 0.09  # The least and the most, before the run closes. Screens get 70% of it.
+_DEAR_SHARE = 0.14  # In all. The rest is for a run's page, and for a longer look at a doubtful gain.
+_DEAR_SHARES_ON_THE_WAY = 0.03, 0.08  # The least and the most, before the run closes. Screens get 70% of it.
 _DEAR_SET_SHARE = 0.02  # For one full validation.
+_DEAR_SCORE_SHARE = 0.08  # What a score may always take to reach `SCORE_EPISODES`.
 
 _TRIAL_STEPS = 330  # What examining an environment usually takes. The true count differs after a resume.
-_CLOSING_EPISODES = 17  # The last screen, the score and the comparison with the start.
+_CLOSING_EPISODES = 25  # Kept back for the score and the comparison with the start.
 _DEAR_ROUND, _BESIDE = 5, 3  # Episodes in the first round of the score, and of that comparison.
 _SPACING, _SPACING_NEAR_TARGET = 0.05, 0.02  # Of the steps so far: late in a run, a policy changes slowly.
 _BRIEF = 10  # Steps.
+_MOST_AT_ONCE = 100
 _NEAR = 0.1  # Of the target.
 _TIME_SHARE = 0.05
 _FEW = 16  # With a smaller set under a cap, a run cannot spare the episodes to validate on the way.
@@ -52,11 +54,13 @@ class Ledger:
 
 class Allowance:
     def __init__(self, recipe: Recipe, plan: Plan, rollouts: Rollouts) -> None:
-        self.rollouts, self.sizes, self.ledger = rollouts, plan.validation, Ledger()
+        self.rollouts, self.sizes, self.patience, self.ledger = rollouts, plan.validation, plan.patience, Ledger()
         self._target, self._every, self._scored = recipe.target, recipe.validate_every, plan.checks.closing
         self.is_capped, self.is_exact = bool(plan.episodes), recipe.task.is_deterministic
         # Requirements and worst cases turn on rare scenarios, which a few episodes would miss.
         self.is_frugal = not (rollouts.task.cheap or self.is_capped or recipe.specification.needs_search)
+        # A vector environment steps all of its copies, however few are asked for.
+        self._at_once = min(rollouts.task.max_slots, _MOST_AT_ONCE) if rollouts.path == "vector" else 1
         self.faults: list[str] = []
         self.deadline = math.inf  # By `time.perf_counter`.
         self._pace, self._last_pace = 0.0, math.inf  # Seconds for an episode.
@@ -98,7 +102,7 @@ class Allowance:
     def screen_size(self) -> int:
         """A screen that need not tell whether a target is met can be half the size."""
         parts = self.sizes.screens * (1 + (self._grows and self._target is None))
-        return min(max(self.ledger.size // parts, 2), self.ledger.size)
+        return min(max(self.ledger.size // parts, 2, self._at_once), self.ledger.size)
 
     def full_size(self, steps: int) -> int:
         affordable = int(_DEAR_SET_SHARE * steps / self.ledger.length) if self._grows else self.ledger.size
@@ -112,7 +116,7 @@ class Allowance:
         if self.is_exact or self.is_capped:
             return 1 if self.is_exact else self._scored
         size = self.round_size(5, 4)
-        return min(size, _DEAR_ROUND) if self.is_frugal and not is_confirmed else size
+        return max(min(size, _DEAR_ROUND) if self.is_frugal and not is_confirmed else size, self._at_once)
 
     def score_steps(self, steps: int) -> float:
         """The most that a score may take after so many of training."""
@@ -122,6 +126,9 @@ class Allowance:
         # Episodes of a few steps are cheap, and a few dozen can all miss a rare loss.
         least = ample * (1 / self.ledger.length - 1 / _BRIEF)
         return min(ample, max(self.spare(steps) - _BESIDE * self.ledger.length, least))
+
+    def least_score(self, steps: int) -> int:
+        return min(int(_DEAR_SCORE_SHARE * steps / self.ledger.length), SCORE_EPISODES)
 
     def rounds_beside(self, scored: int, steps: int) -> list[int]:
         """On how many of the `scored` episodes to compare with the start, if each look leaves a doubt."""
@@ -176,5 +183,5 @@ class Allowance:
 
     def _share_on_the_way(self, steps: int) -> float:
         """Enough is kept back to close at any time."""
-        closing = _DEAR_SET_SHARE + _CLOSING_EPISODES * self.ledger.length / max(steps, 1)
+        closing = 2 * _DEAR_SET_SHARE + _CLOSING_EPISODES * self.ledger.length / max(steps, 1)
         return float(np.clip(_DEAR_SHARE - closing, *_DEAR_SHARES_ON_THE_WAY))

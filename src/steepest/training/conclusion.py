@@ -18,7 +18,7 @@ _ENDING_QUESTION = (
     "What does an early ending mean? It was taken as a failure, which training avoids. "
     'If it is the goal, give the task termination="goal".'
 )
-_WORTH_TELLING = 0.1  # Of the return: what an unstable policy must have offered.
+_WORTH_TELLING = 0.1  # Of the return: what a policy that was passed over must have offered.
 
 
 class Conclusion(NamedTuple):
@@ -45,10 +45,7 @@ def conclude(
     notes = ["The task has no randomness, so each policy was played once."] * allowance.is_exact
     notes += [] if learnt else [_nothing_learnt(score, start is not None)]
     if (forgone := validator.record.forgone) is not None and forgone > best.mean + _WORTH_TELLING * abs(best.mean):
-        notes.append(
-            f"A policy that returned {forgone:.4g} in validation was passed over, because its loop was unstable. "
-            'To allow that, require "spectral_radius <= 1.1".'
-        )
+        notes.append(_passed_over(recipe, forgone, validator.record.was_unstable))
     if not learnt and recipe.task.termination_assumed and has_failed:
         notes.append(_ENDING_QUESTION)
     if (is_judged or stopped == "time") and recipe.target is not None:
@@ -94,6 +91,16 @@ def _nothing_learnt(score: Scored, is_warm: bool) -> str:
         f"The run learnt nothing: {played}its policy is no better than an untrained one. "
         "Try another method, or a reward that shows the way to the goal."
     )
+
+
+def _passed_over(recipe: Recipe, forgone: float, was_unstable: bool) -> str:
+    own = " or ".join(f'"{each.text}"' for each in recipe.specification.requirements if each.is_default)
+    reason = (
+        'its loop was unstable. To allow that, require "spectral_radius <= 1.1"'
+        if was_unstable
+        else f"it was further from meeting the task's own {own}. To allow that, require a looser bound"
+    )
+    return f"A policy that returned {forgone:.4g} in validation was passed over, because {reason}."
 
 
 def _missed_target(target: float, score: Scored, was_barred: bool) -> str:

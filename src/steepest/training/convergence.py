@@ -46,5 +46,10 @@ class Marks:
         has_moved = self.mark is not None and (has_risen or steps > 4 * patience)
         return has_moved and self.judged_at - max(self.marked_at, self.screen_marked_at) > max(patience, _IDLE * steps)
 
+    def awaits_judgement(self, patience: int, steps: int) -> bool:
+        """Whether one more full validation without an advance would end the run."""
+        would_stall = dataclasses.replace(self, judged_at=steps).has_stalled(patience)
+        return patience > 0 and would_stall and not self.has_stalled(patience)
+
     def _is_advance(self, mean: float, mark: float | None) -> bool:
         return mean - (mark or 0.0) > _ADVANCE * min(abs(mean - (self.first or 0.0)), abs(mean))

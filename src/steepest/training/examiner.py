@@ -23,6 +23,7 @@ from steepest.rollouts import Rollouts
 from steepest.rollouts.pieces import join_episodes
 from steepest.tasks.plant.task import Plant
 
+TASKS_OWN = 3  # The place of the task's own requirements among the kinds of violation.
 _BLOCK = 32  # Episodes at once: one shape compiles once, and a recording stays small.
 _POOL = 2**15  # Scenarios whose first states are looked through for extremes.
 _RUNNERS_UP = 4  # The spread of this many hardest scenarios shows how much harder another may be.

@@ -14,6 +14,7 @@ import numpy as np
 import steepest
 from steepest.core import trees
 from steepest.core.errors import SteepestError
+from steepest.core.objective import success_rate
 from steepest.core.trees import Array
 from steepest.planning.plan import ENDLESS, Plan
 from steepest.planning.recipe import Recipe
@@ -174,7 +175,7 @@ class Trainer:
             self.record["plan"] = self._plan.to_json()
         progress.steps += report.steps
         self._allowance.ledger.credit += report.steps * schedule.stages[schedule.role].step_cost
-        validation = None
+        validation, succeeded = None, success_rate(self._rollouts.successes) if len(report.returns) else None
         if self._allowance.is_due(progress.steps, report):
             with contextlib.suppress(Spent):
                 validation = validator.check(schedule.candidate(), progress.steps).mean
@@ -191,6 +192,7 @@ class Trainer:
                 "best": validator.best.mean if validator.best else None,
                 "method": schedule.stages[schedule.role].method.name,
                 **({"episodes_played": self._counted.played} if self._counted else {}),
+                **({} if succeeded is None else {"success_rate": succeeded}),
                 **({} if len(report.returns) else {"estimated_return": report.level}),
                 **report.info,
             }
@@ -234,6 +236,7 @@ class Trainer:
             score=score.mean,
             returns=score.returns,
             failure_rate=float(score.failed.mean()),
+            success_rate=success_rate(score.successes),
             validated=best.mean,
             steps=progress.steps,
             evaluation_steps=max(self._allowance.ledger.steps + overhead, 0),

@@ -21,6 +21,7 @@ class Run:
         policy: The best policy validated. `last_policy` is the one that training ended on.
         score: The policy's mean over `returns`, from episodes never used to train or select.
         failure_rate: The share of those episodes that failed.
+        success_rate: The share whose last `info` had a true `is_success`; None if the task gives none.
         validated: Its mean on the validation episodes, which selected it.
         steps: Simulator steps that influenced training; `evaluation_steps` counts all the others.
         episodes_played: Under a cap, how many were counted against it.
@@ -43,6 +44,7 @@ class Run:
     score: float
     returns: Array
     failure_rate: float
+    success_rate: float | None
     validated: float
     steps: int
     evaluation_steps: int
@@ -82,23 +84,14 @@ class Run:
 
     def summary(self) -> dict[str, Any]:
         """The result as JSON values."""
-        plain = (
-            "steps",
-            "evaluation_steps",
-            "seconds",
-            "method",
-            "chosen",
-            "stopped",
-            "learnt",
-            "path",
-            "failure_rate",
-        )
+        plain = ("steps", "evaluation_steps", "seconds", "method", "chosen", "stopped", "learnt", "path")
+        optional = ("failure_rate", "success_rate", "episodes_played")
         return {
             **self.interval.columns("return"),
             "return_std": float(self._samples.std(ddof=1)),
             "episodes": len(self.returns),
             **{name: getattr(self, name) for name in plain},
-            **({} if self.episodes_played is None else {"episodes_played": self.episodes_played}),
+            **{name: value for name in optional if (value := getattr(self, name)) is not None},
             "description": self.description,
             "policy": str(self.policy.actor),
             "out": self.out and str(self.out),

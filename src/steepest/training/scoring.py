@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from steepest.core import seeds
+from steepest.core.batch import Episodes
 from steepest.core.objective import Outcomes
 from steepest.core.seeds import Purpose
 from steepest.core.statistics import mean_interval
@@ -31,12 +32,13 @@ class Scored(NamedTuple):
     returns: Array
     lengths: Array
     failed: Array
+    successes: Array | None = None  # Kept for a closing score.
 
     def joined(self, more: Outcomes) -> "Scored":
-        return Scored(*self[:2], *(np.append(getattr(self, name), getattr(more, name)) for name in self._fields[2:]))
+        return Scored(*self[:2], *map(np.append, self[2:5], (more.returns, more.lengths, more.failed)))
 
     def first(self, count: int) -> "Scored":
-        return Scored(*self[:2], *(field[:count] for field in self[2:]))
+        return Scored(*self[:2], *(field[:count] for field in self[2:5]))
 
     @property
     def mean(self) -> float:
@@ -78,7 +80,8 @@ class Scorer:
             is_precise = mean - low <= _PRECISION * abs(mean) and (is_confirmed or count >= _AMPLE_EPISODES)
             left = (min(most, _AMPLE_STEPS) if is_precise else most) - played.steps
             if allowance.is_frugal and not is_confirmed:
-                size = min(max(size, count // 4), int(left * count / played.steps))
+                affordable = max(int(left * count / played.steps), allowance.least_score(steps) - count)
+                size = min(max(size, count // 4), affordable)
                 is_done = size <= 0
             else:
                 is_done = left <= 0 and (count >= SCORE_EPISODES or np.ptp(played.returns) == 0)
@@ -87,7 +90,7 @@ class Scorer:
             count += size
         if played.inputs and np.isfinite((seen := normaliser.pool(np, played.inputs)).variance).all():
             self.tries.observed = {"mean": seen.mean.tolist(), "spread": np.sqrt(seen.variance).tolist()}
-        return Scored(candidate, steps, *played[:3])
+        return Scored(candidate, steps, *played[:3], played.successes)
 
     def beats(self, score: Scored, start: Weights) -> bool:
         """Whether the policy is better than one with the weights `start`, on the scenarios of its score."""
@@ -128,7 +131,8 @@ class Scorer:
         A policy that sometimes falls looks steady until it does. So the episodes go on, up to a limit, until the
         margin would also absorb one as bad as the worst seen lately. And each try must show more than the last.
         """
-        tries, allowance, target, rounds = self.tries, self._allowance, self._target, []
+        tries, allowance, target = self.tries, self._allowance, self._target
+        rounds: list[Episodes] = []
         assert target is not None and tries.worst is not None
         count, most = allowance.round_size(allowance.sizes.round_eighths, 2), allowance.sizes.rounds
         if allowance.is_exact or not allowance.has_room(most * count + allowance.score_round()):
@@ -136,8 +140,10 @@ class Scorer:
         tries.confirmations += 1
         rng = seeds.generator(self._seed, Purpose.CONFIRM, tries.confirmations)
         least = min(2 + tries.confirmations, _MOST_ROUNDS_FOR_TRIES, most)
-        for played in range(1, most + 1):
-            rounds.append(allowance.play(candidate, seeds.draw(rng, count)))
+        first = least if allowance.rollouts.task.cheap and not allowance.is_capped else 1  # Those cost by the call.
+        for played in range(first, most + 1):
+            scenarios = seeds.draw(rng, count * (1 if rounds else first))
+            rounds += [allowance.play(candidate, piece) for piece in allowance.pieces(scenarios)]
             returns = (episodes := join_episodes(rounds)).returns
             tries.worst = min(tries.worst, float(returns.min()))
             margin = returns.mean() - 2 * returns.std(ddof=1) / np.sqrt(len(returns)) - target

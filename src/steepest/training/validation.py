@@ -10,14 +10,14 @@ from steepest.core import seeds, trees
 from steepest.core.objective import Rank
 from steepest.core.statistics import mean_interval
 from steepest.core.trees import Array
-from steepest.evaluation.findings import SLACK
+from steepest.evaluation.findings import SLACK, STABILITY
 from steepest.planning.recipe import Recipe
 from steepest.policy import shapes
 from steepest.policy.actors.base import Weights
 from steepest.training.allowance import Allowance, Ledger
 from steepest.training.convergence import Marks
 from steepest.training.driver import Candidate
-from steepest.training.examiner import Examiner, steps_of
+from steepest.training.examiner import TASKS_OWN, Examiner, steps_of
 from steepest.training.migration import known
 from steepest.training.scoring import Scored, Scorer, Tries
 
@@ -27,9 +27,16 @@ _DOUBT = 2 / 3
 
 @dataclasses.dataclass
 class Record:
-    forgone: float | None = None  # The best return of a policy that lost for being unstable.
+    forgone: float | None = None  # The best return of a policy that lost for what the user did not ask for:
+    was_unstable: bool = True  # stability, or else the task's own bounds.
     excess: list[float] | None = None  # The champion's worst in each column of `Findings.excess`, once examined.
     start: list[list[float]] | None = None  # Under a cap: the returns, lengths and failures of the first policy.
+
+    def note(self, loser: Rank, winner: Rank) -> None:
+        pairs = zip(loser.compliance, winner.compliance, strict=True)
+        decided_by = next((kind for kind, (one, other) in enumerate(pairs) if one != other), None)
+        if decided_by in (STABILITY, TASKS_OWN) and (self.forgone is None or loser.value > self.forgone):
+            self.forgone, self.was_unstable = loser.value, decided_by == STABILITY
 
 
 class Validator:
@@ -76,14 +83,15 @@ class Validator:
                 scorer.upholds(candidate, steps)
         elif not self._challenger or self._is_steered or self._rank(screened) >= self._rank(self._challenger):
             self._challenger = screened
-        is_affordable = (thorough or allowance.affords_full(steps)) and allowance.has_time(allowance.full_size(steps))
-        if self._challenger and is_affordable and not self.is_confirmed:
+        is_decisive = allowance.is_frugal and self.marks.awaits_judgement(allowance.patience, steps)
+        is_due = thorough or is_decisive or allowance.affords_full(steps)
+        if self._challenger and is_due and allowance.has_time(allowance.full_size(steps)) and not self.is_confirmed:
             is_outdone = thorough and allowance.is_frugal and self._rank(self._challenger) <= self._rank(screened)
             if not is_outdone:
                 self._promote(self._challenger, steps, thorough)
             self._challenger = None
         if allowance.is_capped and self._champion and not self.record.start:
-            self.record.start = [each.tolist() for each in self._champion[2:]]
+            self.record.start = [each.tolist() for each in self._champion[2:5]]
         return screened
 
     def has_converged(self, patience: int) -> bool:
@@ -122,7 +130,7 @@ class Validator:
             if own := trees.branch(arrays, name):
                 method, shape = state["kept"][name]["method"], state["kept"][name]["policy"]
                 actor, weights = self._recipe.actor(shape and shapes.from_json(shape)), trees.branch(own, "candidate")
-                outcomes = (own[field] for field in Scored._fields[2:])
+                outcomes = map(own.get, Scored._fields[2:])
                 kept[name] = Scored(Candidate(method, actor, Weights(**weights)), int(own["steps"]), *outcomes)
         self._champion, self._challenger, scorer.upheld = map(kept.get, _KEPT)
         if self.is_confirmed and self._champion and not scorer.upheld:  # Another release did not check this.
@@ -148,8 +156,7 @@ class Validator:
             self._champion = self._extended(earlier, count)
             marks.mark = marks.mark and marks.mark + (self._champion.mean - earlier.mean)
             excess, ours, theirs = self._contest(scored.first(count), self._champion.first(count), is_last)
-            if ours.compliance[1:2] != theirs.compliance[1:2]:  # They differ in stability.
-                self.record.forgone = max(self.record.forgone or -np.inf, min(ours, theirs).value)
+            self.record.note(*sorted((ours, theirs)))
             if ours <= theirs:
                 return False
             is_sounder = _soundness(ours) > _soundness(theirs)
@@ -181,7 +188,8 @@ class Validator:
             corners = examiner.specification.task.corner_scenarios
             scenarios, whole = np.append(self._common(self.allowance.ledger.size), corners), True
         else:
-            scenarios = np.append(examiner.hard, examiner.survey[: None if whole else 0])
+            hard = examiner.hard[: None if examiner.checks.steers else 0]  # Only a search finds any.
+            scenarios = np.append(hard, examiner.survey[: None if whole else 0])
         found = examiner.read(*scored.candidate[1:], scenarios, None if whole else examiner.checks.analysed)
         self.allowance.ledger.steps += steps_of(found)
         return found.excess.max(axis=0, initial=SLACK)
