@@ -49,8 +49,8 @@ def interpret(policy: PolicyLike, task: Task, method: str = "") -> Shape | Polic
 
 def starting_units(task: Task) -> Units | None:
     """For a new network, whose outputs start at zero: about the action that holds a robot's pose, or a plant steady."""
-    if hasattr(task, "servo_units"):
-        return task.servo_units()  # type: ignore[no-any-return]
+    if hasattr(robot := task.unheld or task, "servo_units"):
+        return robot.servo_units(may_play=not task.is_rationed)  # type: ignore[no-any-return]
     if not isinstance(task, Plant) or task.natural_scales() or not is_users_plant(plant := task.fastest(False)):
         return None
     middle, scale = task.actions.units()

@@ -106,7 +106,6 @@ class MujocoTask(Task):
         self.action_space = control_space(self.model)
         self.action_names = control_names(self.model)
         self.servos = servo_controls(self.model)
-        self._units: dict[bool, Units] = {}
         joints = (*joint_state_names(self.model, "qpos"), *joint_state_names(self.model, "qvel"))
         commanded = self.commands.names if self.commands else ()
         self.state_names = (*joints, *commanded)
@@ -136,11 +135,9 @@ class MujocoTask(Task):
             self.reset(data, np.random.default_rng(seed), **more)
         return row
 
-    def servo_units(self) -> Units | None:
-        """For a new network, if the model has position servos. A cap on episodes leaves none for the trial."""
-        if self.servos.any() and self.is_rationed not in self._units:
-            self._units[self.is_rationed] = servo_units(self, may_play=not self.is_rationed)
-        return self._units.get(self.is_rationed)
+    def servo_units(self, may_play: bool = True) -> Units | None:
+        """For a new network, if the model has position servos."""
+        return servo_units(self, may_play) if self.servos.any() else None
 
     def commanded(self, command: Any = None, /, **parts: Any) -> Self:
         """This task with the same command in every episode, or with the named parts of it fixed."""
@@ -148,7 +145,7 @@ class MujocoTask(Task):
             raise SteepestError('This MujocoTask has no command to fix. Give it one, as command={"speed": (0, 1)}.')
         whole = {} if command is None else command if isinstance(command, Mapping) else {UNNAMED: command}
         task = copy.copy(self)
-        task.commands, task._units = self.commands.fixing({**whole, **parts}), {}
+        task.commands = self.commands.fixing({**whole, **parts})
         task.command = (self.command, task.commands.fixed)  # Its identity.
         return task
 
@@ -160,7 +157,7 @@ class MujocoTask(Task):
         if (parts := field.partition(":"))[0] == "command":
             return self.commanded({parts[2] or UNNAMED: factor})
         task = copy.copy(self)
-        task.randomize, task._units = self.randomize | {field: (factor, factor)}, {}
+        task.randomize = self.randomize | {field: (factor, factor)}
         Randomiser(task.model, task.randomize)  # Refuses a bad factor before a sweep plays any episode.
         return task
 
