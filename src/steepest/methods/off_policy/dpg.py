@@ -1,12 +1,7 @@
 """The deterministic policy gradient: ∇J = E[∇ₐQ(s, π(s)) ∇π(s)], with Q fitted to recent experience.
 
 The score function learns one number about an action from each step. A fitted Q gives a slope in every
-direction of the action, and old steps still teach it, so far fewer steps are needed.
-
-Where episodes never end early, the policy in training is a Gaussian whose width depends on the state. It maximises Q
-within a budget for its mean KL divergence from a unit Gaussian, so it explores widely wherever that costs little, and
-its mean is delivered. Where they do, such a mean falls too often. So from the first ending the noise is even, and the
-mean itself must bear a fixed disturbance.
+direction of the action, and a value for every choice, and old steps still teach it. So far fewer steps are needed.
 """
 
 import functools
@@ -21,21 +16,19 @@ from steepest.core.batch import Batch, Moments
 from steepest.core.trees import Array, Namespace
 from steepest.estimators import action_value, critic, replay, whitening
 from steepest.estimators.critic import Layers, Trained
+from steepest.estimators.novelty import novelty
 from steepest.methods.learner import Info, Learner, rows
-from steepest.methods.off_policy.explorer import Explorer, evened, narrowed, widened
+from steepest.methods.off_policy import improvement, rewards
+from steepest.methods.off_policy.explorer import Explorer
+from steepest.methods.off_policy.improvement import Terms
+from steepest.methods.off_policy.rewards import Scale
 from steepest.methods.off_policy.settings import DPG
-from steepest.policy import normaliser
+from steepest.policy import distributions, normaliser
 from steepest.policy.actors.base import Weights
 
-_TYPICAL_VALUE = 10.0  # Of earning a typical reward for ever.
 _CRITIC_STEPS = 2  # For each step of the policy.
-_LOG_PRICES, _FIRST_LOG_PRICE, _PRICE_STEP = (-12.0, 0.0), -6.0, 0.02
-_LEAST_BUDGET = 0.1  # Nats for each element of the action.
-_TARGET_NOISE = 0.5  # Targets are for a policy between the one that explores and the one delivered.
 _POLICY_DAMPING, _CRITIC_DAMPING = 1.0, 0.3
-_EVEN = 3.0  # Up to this ratio of mean square to squared mean, rewards count as steady.
-_DARING_UNTIL, _NEUTRAL_AT, _CAUTIOUS_FROM = 10_000, 40_000, 100_000  # Steps.
-_OVERSHOOT_PENALTY = 5.0
+_WHITENING_ROUNDS = 4  # The inputs of this many rounds measure what is to be whitened.
 _SMALL_BODY, _LARGE_BODY = 25, 60  # Inputs that vary.
 _GENTLEST = {
     "step_size": 1 / 6,
@@ -45,7 +38,6 @@ _GENTLEST = {
     "effort": 10,
     "average": 0.28,
 }
-_WHITENING_ROUNDS = 4  # The inputs of this many rounds measure what is to be whitened.
 
 
 class Networks(NamedTuple):
@@ -53,19 +45,6 @@ class Networks(NamedTuple):
     q: Trained
     slow_q: Layers
     log_price: Array  # Of a nat of divergence, in units of value: the multiplier that holds the budget.
-
-
-class Scale(NamedTuple):
-    """Of recent rewards."""
-
-    mean: Array
-    mean_square: Array
-    largest: Array
-    endings: Array  # The share of steps that terminate.
-
-    @property
-    def unevenness(self) -> Array:
-        return self.mean_square / (self.mean**2 + 1e-30)
 
 
 class State(NamedTuple):
@@ -95,17 +74,15 @@ class Minibatches(NamedTuple):
 class Conditions(NamedTuple):
     """What stays the same throughout one update."""
 
-    ends: Array  # Whether an episode has ever ended early.
     gentleness: Array
     gamma: Array
-    future: Array
+    view: Array
     slowing: Array
-    std: Array
-    noise: Array  # [minibatch, actions], of unit size.
+    terms: Terms
 
 
 class Factors(NamedTuple):
-    """For each network, whether it is whitened, and each layer's factor."""
+    """For each network, each layer's factor, and whether it is whitened."""
 
     policy: tuple[list[whitening.Factor], Array]
     q: tuple[list[whitening.Factor], Array]
@@ -119,16 +96,16 @@ class DeterministicGradient(Learner[DPG]):
         return Explorer.around(self.network)
 
     def initial(self, rng: np.random.Generator, start: Weights) -> State:
-        settings, inputs, actions = self.settings, self.network.input_size, self.network.actions.size
-        q = action_value.initial(rng, inputs + self.finite_horizon + actions, settings.critic_width)
-        policy = widened(self.network.layers(start.params))
+        settings, inputs, actions = self.settings, self.network.input_size, self.network.actions
+        q = action_value.initial(rng, inputs + self.finite_horizon, actions, settings.critic_width)
+        policy = self.actor.widened(self.network.layers(start.params))
         return State(
-            Networks(critic.untrained(policy), critic.untrained(q), q, np.array(_FIRST_LOG_PRICE, np.float32)),
+            Networks(critic.untrained(policy), critic.untrained(q), q, np.float32(improvement.FIRST_LOG_PRICE)),
             _flat(np, policy),
-            start._replace(spread=np.full(actions, settings.initial_std, np.float32)),
+            start._replace(spread=self._spread(np, settings.initial_std)),
             normaliser.empty(inputs),
-            Scale(*np.zeros(4)),
-            replay.empty(settings.memory, settings.batch, inputs, actions),
+            Scale(*np.zeros(len(Scale._fields))),
+            replay.empty(settings.memory, settings.batch, inputs, actions.size),
         )
 
     def acting(self, state: State) -> Weights:
@@ -138,20 +115,23 @@ class DeterministicGradient(Learner[DPG]):
         return state.delivered
 
     def noise(self, rng: np.random.Generator, steps: int, slots: int) -> Array:
-        noise, kept = super().noise(rng, steps, slots), self.settings.correlation
+        """Each step's noise leans on the last: a Gaussian by blending, and a Gumbel by sometimes staying as it was."""
+        noise, kept, actions = super().noise(rng, steps, slots), self.settings.correlation, self.network.actions
+        gaussian, gumbel = np.split(noise, [actions.continuous], axis=2)
         for t in range(1, steps):
-            noise[t] = kept * noise[t - 1] + (1 - kept**2) ** 0.5 * noise[t]
+            gaussian[t] = kept * gaussian[t - 1] + (1 - kept**2) ** 0.5 * gaussian[t]
+            if actions.logits:
+                gumbel[t] = np.where(rng.random((slots, 1)) < kept, gumbel[t - 1], gumbel[t])
         return noise
 
     def update(self, state: State, batch: Batch, seed: Array, progress: Array) -> tuple[State, Info]:
         fresh = batch.reward.size
         charged, moments = self.prepare(batch, state.moments)
-        taken = charged._replace(action=self._limit(charged.action))
         steps = (state.memory.added + fresh).astype(jnp.float32)
-        scale = _rescale(state.scale, batch, charged.reward, jnp.minimum(2 * fresh / steps, 1))
+        scale = rewards.rescaled(state.scale, batch, charged.reward, jnp.minimum(2 * fresh / steps, 1))
         given = self._conditions(scale, moments, steps, seeds.derive(seed, np.uint64(0)))
         lookahead = jnp.maximum(jnp.round(self._gentle("lookahead", given.gentleness)), 1).astype(int)
-        memory = replay.add(state.memory, taken, given.gamma, lookahead)
+        memory = replay.add(state.memory, self._remembered(state, charged), given.gamma, lookahead)
         state = State(state.networks, state.acting, self._renormalised(state, charged, moments), moments, scale, memory)
 
         replayed = self._replayed(state, seeds.derive(seed, np.uint64(1)), fresh, given)
@@ -160,29 +140,54 @@ class DeterministicGradient(Learner[DPG]):
         sound = jnp.isfinite(losses).all() & jnp.isfinite(_flat(jnp, networks.policy.params)).all()
         networks = jax.tree.map(lambda new, old: jnp.where(sound, new, old), networks, state.networks)
 
-        old, latest = state.delivered, networks.policy.params
+        old, latest, std = state.delivered, networks.policy.params, given.terms.std
         rate = jnp.minimum(fresh / jnp.minimum(self._gentle("average", given.gentleness), steps / 6), 1)
-        averaged = old.params + rate * (_flat(jnp, narrowed(latest)) - old.params)
-        delivered = old._replace(params=averaged, spread=jnp.full_like(old.spread, given.std))
-        state = state._replace(networks=networks, acting=_flat(jnp, evened(latest, given.ends)), delivered=delivered)
-        return state, {"std": given.std, "gamma": given.gamma, "critic_loss": losses.mean()}
+        averaged = old.params + rate * (_flat(jnp, self.actor.narrowed(latest)) - old.params)
+        delivered = old._replace(params=averaged, spread=self._spread(jnp, std))
+        acting = _flat(jnp, self.actor.evened(latest, given.terms.ends))
+        info = {"std": std, "gamma": given.gamma, "critic_loss": losses.mean()}
+        return state._replace(networks=networks, acting=acting, delivered=delivered), info
+
+    def _spread(self, xp: Namespace, std: Array) -> Array:
+        actions = self.network.actions
+        return xp.where(np.arange(actions.outputs) < actions.continuous, std, 1).astype(np.float32)
 
     def _conditions(self, scale: Scale, moments: Moments, steps: Array, seed: Array) -> Conditions:
         settings, ends, gentleness = self.settings, scale.endings > 0, self.gentleness(scale, moments)
+        gamma, view = rewards.discount(settings, self.horizon, scale, gentleness)
         slowing, final = 1 / (1 + steps / settings.anneal), jnp.where(ends, settings.ending_std, settings.final_std)
         std = final + (self._gentle("initial_std", gentleness) - final) * jnp.exp(-steps / settings.explore)
-        noise = seeds.normal(jnp, seed, settings.minibatch * self.network.actions.size).astype(jnp.float32)
-        std, noise = (std * jnp.sqrt(slowing)).astype(jnp.float32), noise.reshape(settings.minibatch, -1)
-        return Conditions(ends, gentleness, *self.discount(scale, gentleness), slowing, std, noise)
+        shape = (settings.minibatch, self.network.actions.continuous)
+        terms = Terms(
+            ends,
+            (std * jnp.sqrt(slowing)).astype(jnp.float32),
+            self._gentle("smoothing", gentleness),
+            self._gentle("effort", gentleness),
+            rewards.TYPICAL_VALUE / view,
+            seeds.normal(jnp, seed, shape[0] * shape[1]).astype(jnp.float32).reshape(shape),
+        )
+        return Conditions(gentleness, gamma, view, slowing, terms)
 
     def gentleness(self, scale: Scale, moments: Moments) -> Array:
         """From 0 to 1 as a body that can fall gets larger: more easily upset, and with more errors in Q to exploit."""
         varying = jnp.maximum((normaliser.gain(jnp, moments) > 0).sum(), 1)
         size = jnp.clip(jnp.log(varying / _SMALL_BODY) / np.log(_LARGE_BODY / _SMALL_BODY), 0, 1)
-        return (self.settings.gentleness * (scale.endings > 0) * size).astype(jnp.float32)
+        has_slopes = self.network.actions.continuous > 0
+        return (self.settings.gentleness * has_slopes * (scale.endings > 0) * size).astype(jnp.float32)
 
     def _gentle(self, setting: str, gentleness: Array) -> Array:
         return float(getattr(self.settings, setting)) * _GENTLEST[setting] ** gentleness
+
+    def _remembered(self, state: State, batch: Batch) -> Batch:
+        """With the actions as they took effect. A target's rewards stop short of a choice that is not the policy's."""
+        actor, weights, first = self.actor, self.acting(state), self.network.actions.continuous
+        batch = batch._replace(action=improvement.limit(actor, batch.action))
+        if not actor.actions.logits:
+            return batch
+        x = actor.normalise(jnp, rows(batch.observation), weights.centre[None], weights.gain[None])
+        own = distributions.mode(jnp, actor.actions, actor.forward(jnp, state.networks.policy.params, x))
+        strays = (own.reshape(batch.action.shape) != batch.action)[..., first:].any(-1)
+        return batch._replace(truncated=batch.truncated | jnp.roll(strays, -1, axis=0))
 
     def _renormalised(self, state: State, batch: Batch, moments: Moments) -> Weights:
         followed = self.follow(state.delivered, moments)
@@ -193,7 +198,7 @@ class DeterministicGradient(Learner[DPG]):
 
     def _replayed(self, state: State, seed: Array, fresh: int, given: Conditions) -> Minibatches:
         """Everything that one update learns from, as `[rounds, critic steps, minibatch, ...]`."""
-        settings, weights = self.settings, state.delivered
+        settings, weights, scale = self.settings, state.delivered, state.scale
         rounds = max(settings.replays * fresh // (_CRITIC_STEPS * settings.minibatch), 1)
         shape = (rounds, _CRITIC_STEPS, settings.minibatch)
         drawn, origin = replay.draw(state.memory, seed, int(np.prod(shape)), settings.recency), state.memory.origin
@@ -204,23 +209,19 @@ class DeterministicGradient(Learner[DPG]):
             alike = self.settings.normalise and not self.network.is_linear and not self.finite_horizon
             return View(x, x if alike else self.critic_inputs(inputs + origin[None], age, state.moments))
 
-        gamma, future = given.gamma, given.future
-        usual = jnp.sqrt(state.scale.mean_square) * future / _TYPICAL_VALUE
-        unit = jnp.maximum(usual, 1.2 * state.scale.largest / action_value.REACH)
-        charge = (1 - given.gentleness) * future * self.ending_charge(state.scale, state.memory.added)
-        reward = drawn.reward - (1 - drawn.goes_on) * charge
-        reward = (reward / jnp.where(unit > 0, unit, 1)).astype(jnp.float32)
         now, later = view(drawn.inputs, drawn.age), view(drawn.later_inputs, drawn.later_age)
-        replayed: Minibatches = jax.tree.map(
-            lambda field: field.reshape(*shape, *field.shape[1:]),
-            Minibatches(
-                now,
-                later,
-                drawn.action,
-                reward,
-                drawn.goes_on * gamma.astype(jnp.float32) ** (drawn.later_age - drawn.age),
-            ),
-        )
+        steps = drawn.later_age - drawn.age
+        charge = (1 - given.gentleness) * given.view * rewards.ending_charge(settings, self.horizon, scale)
+        reward = (drawn.reward - (1 - drawn.goes_on) * charge) / rewards.unit(scale, given.view)
+        pay = given.terms.step_value * rewards.curiosity(settings, scale)
+
+        def bonus() -> Array:
+            new = novelty(later.q) * jnp.sqrt(jnp.minimum(len(steps) / state.memory.added, 1))
+            return (pay * steps * (new - new.mean())).astype(jnp.float32)
+
+        reward = reward.astype(jnp.float32) + jax.lax.cond(pay > 1e-4, bonus, lambda: jnp.zeros_like(steps))
+        flat = Minibatches(now, later, drawn.action, reward, drawn.goes_on * given.gamma.astype(jnp.float32) ** steps)
+        replayed: Minibatches = jax.tree.map(lambda field: field.reshape(*shape, *field.shape[1:]), flat)
         return replayed
 
     def _factors(self, networks: Networks, replayed: Minibatches, given: Conditions) -> Factors:
@@ -228,8 +229,8 @@ class DeterministicGradient(Learner[DPG]):
         actor, policy, whiten = self.actor, networks.policy.params, self.settings.whiten
         x, seen, action = (rows(rows(field[:_WHITENING_ROUNDS])) for field in (*replayed.now, replayed.action))
         inputs = [actor.features(jnp, x), *(jnp.tanh(actor.forward(jnp, policy[:n], x)) for n in range(1, len(policy)))]
-        q_inputs = critic.layer_inputs(networks.q.params, jnp.hstack([seen, action]))
-        for_policy, for_q = whiten & (given.gentleness < 0.5), whiten & ~given.ends
+        q_inputs = critic.layer_inputs(networks.q.params, action_value.inputs(actor.actions, seen, action))
+        for_policy, for_q = whiten & (given.gentleness < 0.5), whiten & ~given.terms.ends
         return Factors(
             ([whitening.factor(own, _POLICY_DAMPING, actor.bias, for_policy) for own in inputs], for_policy),
             ([whitening.factor(own, _CRITIC_DAMPING, True, for_q) for own in q_inputs], for_q),
@@ -238,93 +239,25 @@ class DeterministicGradient(Learner[DPG]):
     def _learn(
         self, given: Conditions, factors: Factors, networks: Networks, replayed: Minibatches
     ) -> tuple[Networks, Array]:
-        """A few steps of Q toward its targets, then one of the policy up Q's slope."""
-        settings, (policy, q, slow_q, log_price) = self.settings, networks
-        mean, std = self._gaussian(policy.params, rows(replayed.later.policy), given)
-        noise = jnp.tile(given.noise, (_CRITIC_STEPS, 1))
-        chosen = self._limit(jnp.where(given.ends, self._limit(mean) + std * noise, mean + _TARGET_NOISE * std * noise))
-        later = action_value.value(slow_q, rows(replayed.later.q), chosen).reshape(replayed.reward.shape)
+        """A few steps of Q toward its targets, then one of the policy toward what Q prefers."""
+        settings, actor, (policy, q, slow_q, log_price) = self.settings, self.actor, networks
+        chosen = improvement.bootstrap_action(actor, policy.params, rows(replayed.later.policy), given.terms)
+        later = action_value.estimate(slow_q, actor.actions, rows(replayed.later.q), chosen).value
+        targets = replayed.reward + replayed.discount * later.reshape(replayed.reward.shape)
 
         def fit(q: Trained, sample: tuple[Array, Array, Array]) -> tuple[Trained, Array]:
-            loss, slope = jax.value_and_grad(action_value.loss)(q.params, *sample)
+            loss, slope = jax.value_and_grad(action_value.loss)(q.params, actor.actions, *sample)
             return whitening.descend(q, slope, given.slowing * settings.critic_step_size, *factors.q), loss
 
-        q, losses = jax.lax.scan(fit, q, (replayed.now.q, replayed.action, replayed.reward + replayed.discount * later))
-        now = View._make(x[0] for x in replayed.now)
-        slope, divergence = jax.grad(self._policy_loss, has_aux=True)(policy.params, q.params, now, log_price, given)
+        q, losses = jax.lax.scan(fit, q, (replayed.now.q, replayed.action, targets))
+        slope, log_price = jax.grad(improvement.loss, has_aux=True)(
+            policy.params, actor, q.params, *(x[0] for x in replayed.now), log_price, given.terms
+        )
         step_size = given.slowing * self._gentle("step_size", given.gentleness)
         policy = whitening.descend(policy, slope, step_size, *factors.policy)
-        excess = divergence - jnp.maximum(-jnp.log(given.std), _LEAST_BUDGET)
         slow_q = jax.tree.map(lambda slow, fast: slow + settings.tracking * (fast - slow), slow_q, q.params)
-        return Networks(policy, q, slow_q, jnp.clip(log_price + _PRICE_STEP * excess, *_LOG_PRICES)), losses
-
-    def _gaussian(self, policy: Any, x: Array, given: Conditions) -> tuple[Array, Array]:
-        """The mean and the spread of the actions whose value is judged."""
-        mean, factor = self.actor.split(jnp, self.actor.forward(jnp, policy, x))
-        return mean, jnp.where(given.ends, self._gentle("smoothing", given.gentleness), given.std * factor)
-
-    def _policy_loss(
-        self, policy: Any, q: Layers, now: View, log_price: Array, given: Conditions
-    ) -> tuple[Array, Array]:
-        """Also the mean divergence for each element of the action. One without bounds may have any mean."""
-        mean, std = self._gaussian(policy, now.policy, given)
-        beyond, noise = jax.lax.stop_gradient(mean - self._limit(mean)), std * given.noise
-        # With endings, the slope at a bound still reaches an output beyond it, and a penalty holds that output near.
-        action = jnp.where(given.ends, mean - beyond + noise, self._limit(mean + noise))
-        effort = (
-            self._gentle("effort", given.gentleness) * mean**2 + _OVERSHOOT_PENALTY * (mean - self._limit(mean)) ** 2
-        )
-        squares = self.actor.actions.bounded[None] * mean**2 + std**2
-        divergence = ((squares - 1) / 2 - jnp.log(jnp.where(given.ends, 1, std))).mean()
-        price = jnp.exp(log_price) * mean.shape[1]
-        penalty = jnp.where(given.ends, _TYPICAL_VALUE / given.future * effort.mean(), price * divergence)
-        return penalty - action_value.value(q, now.q, action).mean(), divergence
-
-    def discount(self, scale: Scale, gentleness: Array = 0.0) -> tuple[Array, Array]:
-        """γ, and the number of steps that it looks ahead.
-
-        The view lengthens in two cases. Where episodes end early, it has to see an ending coming. Where rewards
-        mostly cancel or are rare, a short one mistakes their swings for progress.
-        """
-        settings = self.settings
-        usual = 1 / (1 - settings.gamma) if settings.gamma < 1 else self.horizon
-        if not settings.longest_view:
-            return jnp.asarray(settings.gamma), jnp.float32(min(usual, self.horizon))
-        longer = jnp.maximum(scale.unevenness / _EVEN, jnp.where(scale.endings > 0, settings.ending_view, 1))
-        future = jnp.minimum(usual * longer ** (1 - gentleness), max(settings.longest_view, usual))
-        return 1 - 1 / future, future.astype(jnp.float32)
-
-    def ending_charge(self, scale: Scale, steps: Array) -> Array:
-        """What an early ending is made to cost, for each step of the view, where steps pay steadily.
-
-        Pay for surviving teaches a young policy to stand still, so at first an ending refunds some of it. Later it
-        costs extra, as it loses more steps than the discount sees. Where rewards are uneven, an ending may be the goal.
-        """
-        if self.finite_horizon:
-            return jnp.zeros(())
-        stages = np.array([_DARING_UNTIL, _NEUTRAL_AT, _CAUTIOUS_FROM], float)
-        share = jnp.interp(steps, stages, np.array([-self.settings.daring, 0, self.settings.caution], float))
-        return share * jnp.maximum(scale.mean, 0) * _EVEN / jnp.maximum(scale.unevenness, _EVEN)
-
-    def _limit(self, outputs: Array) -> Array:
-        """Clip to the action's bounds, in the network's units."""
-        offset, scale, *bounds = (row.astype(float) for row in self.network.units)
-        shape = (1,) * (outputs.ndim - 1) + (-1,)
-        low, high = (((bound - offset) / np.where(scale > 0, scale, 1)).reshape(shape) for bound in bounds)
-        return jnp.clip(outputs, low.astype(np.float32), high.astype(np.float32))
+        return Networks(policy, q, slow_q, log_price), losses
 
 
 def _flat(xp: Namespace, layers: list[Any]) -> Array:
     return xp.concatenate([part.ravel() for part in jax.tree.leaves(layers)])
-
-
-def _rescale(scale: Scale, batch: Batch, charged: Array, rate: Array) -> Scale:
-    """A simulation that is blowing up can raise the scale only so far in one batch."""
-    ceiling = jnp.where(scale.largest > 0, 30 * scale.largest, jnp.inf)
-    rewards = jnp.clip(batch.reward, -ceiling, ceiling)
-    return Scale(
-        scale.mean + rate * (rewards.mean() - scale.mean),
-        scale.mean_square + rate * (jnp.mean(rewards**2) - scale.mean_square),
-        jnp.maximum((1 - rate) * scale.largest, jnp.minimum(jnp.abs(charged).max(), ceiling)),
-        scale.endings + rate * (batch.terminated.mean() - scale.endings),
-    )

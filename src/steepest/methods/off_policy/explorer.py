@@ -1,4 +1,4 @@
-"""The policy as it acts in training: with a second set of outputs that say how widely to explore in each state."""
+"""The policy as it acts in training: with one more output for each continuous element: how widely to explore there."""
 
 import dataclasses
 import functools
@@ -22,31 +22,31 @@ class Explorer(Network):
     @functools.cached_property
     def shapes(self) -> list[tuple[int, int]]:
         *hidden, (rows, columns) = super().shapes
-        return [*hidden, (rows, 2 * columns)]
+        return [*hidden, (rows, columns + self.actions.continuous)]
 
     def split(self, xp: Namespace, outputs: Array) -> tuple[Array, Array]:
-        """The policy's own outputs, and the factor on each one's noise."""
+        """The policy's own outputs, and the factor on each continuous one's noise."""
         size = self.actions.outputs
         return outputs[..., :size], xp.exp(_REACH * xp.tanh(outputs[..., size:] / 2))
 
     def perturbed(self, xp: Namespace, outputs: Array, noise: Array | None) -> Array:
-        mean, factor = self.split(xp, outputs)
-        return mean if noise is None else mean + factor * noise
+        own, factor = self.split(xp, outputs)
+        if noise is not None and self.actions.logits:
+            factor = xp.concatenate([factor, xp.ones_like(own[..., self.actions.continuous :])], axis=-1)
+        return own if noise is None else own + factor * noise
 
+    def widened(self, layers: list[Any]) -> list[Any]:
+        """Its layers from a policy's, with the same noise in every state."""
+        return _with_last(layers, lambda part: np.pad(part, [(0, 0), (0, self.actions.continuous)]))
 
-def widened(layers: list[Any]) -> list[Any]:
-    """An explorer's layers from a policy's, with the same noise in every state."""
-    return _with_last(layers, lambda part: np.hstack([part, 0 * part]))
+    def evened(self, layers: list[Any], whether: Array) -> list[Any]:
+        """Its layers, with the same noise in every state if `whether`."""
+        for_noise = np.arange(self.shapes[-1][1])[None] >= self.actions.outputs
+        return _with_last(layers, lambda part: part * ~(whether & for_noise))
 
-
-def evened(layers: list[Any], whether: Array) -> list[Any]:
-    """An explorer's layers, with the same noise in every state if `whether`."""
-    return _with_last(layers, lambda part: part * ~(whether & (np.arange(part.shape[1]) >= part.shape[1] // 2))[None])
-
-
-def narrowed(layers: list[Any]) -> list[Any]:
-    """A policy's layers from an explorer's."""
-    return _with_last(layers, lambda part: part[:, : part.shape[1] // 2])
+    def narrowed(self, layers: list[Any]) -> list[Any]:
+        """A policy's layers from its own."""
+        return _with_last(layers, lambda part: part[:, : self.actions.outputs])
 
 
 def _with_last(layers: list[Any], change: Callable[[Array], Array]) -> list[Any]:

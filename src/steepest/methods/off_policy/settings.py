@@ -2,11 +2,8 @@
 
 from dataclasses import dataclass
 
-from steepest.core.errors import SteepestError
 from steepest.methods.declare import count, number, positive, switch
 from steepest.methods.learner_settings import LearnerMethod
-from steepest.policy.actors.base import Actor
-from steepest.tasks.base import Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,22 +28,18 @@ class DPG(LearnerMethod):
     ending_std: float = positive(None, "what it decays to where episodes end early")
     explore: int = count(20_000, "steps over which it decays by a factor e", high=10**12)
     correlation: float = number(None, "between one step's noise and the next", high=0.999)
+    curiosity: float = number(1.0, "pay for reaching a new state, in typical rewards, until real ones are found")
     smoothing: float = number(None, "where episodes end early, noise on the actions whose value is judged")
     effort: float = number(None, "and a penalty on squared outputs, in units of a typical reward")
     gentleness: float = number(1.0, "how far a large body that can fall gets less noise and smaller steps", high=1)
     whiten: bool = switch(None, "step in coordinates that decorrelate each layer's inputs")
-    daring: float = number(None, "share of a steady reward's worth that an early ending refunds at first", high=1)
-    caution: float = number(None, "share of it that an early ending costs extra later on", high=1)
+    daring: float = number(None, "share of a steady reward's worth that an early ending refunds while episodes are short", high=1)
+    caution: float = number(None, "share of it that an early ending costs extra once they are long", high=1)
     average: int = count(None, "the delivered policy is averaged over up to this many steps", high=10**12)
-    longest_view: float = number(None, "steps up to which uneven rewards lengthen the discount's view; 0 fixes it")
+    longest_view: float = number(None, "steps up to which rewards that cancel lengthen the discount's view; 0 fixes it")
     ending_view: float = positive(None, "factor by which early endings lengthen it")
     restart_until: int = count(None, "steps during which episodes that never end are restarted early", low=0)
 
     @property
     def rows_per_step(self) -> int:
         return 2 * self.replays
-
-    def check(self, task: Task, actor: Actor) -> None:
-        super().check(task, actor)
-        if task.actions.logits:
-            raise SteepestError("dpg needs continuous actions. Use trpo or ppo for discrete ones.")
