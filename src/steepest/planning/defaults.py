@@ -55,9 +55,9 @@ class Case:
         """The factor on `dpg`'s work for each step. A small budget says that steps are dear; a target, that time is."""
         return 1.0 if self.task.cheap or self.has_target else min(max(math.sqrt(DEFAULT_STEPS / self.steps), 1.0), 2.0)
 
-    @property
-    def few_actions(self) -> bool:
-        return bool(self.task.actions.size <= 3)
+    def by_actuators(self, few: float, many: float) -> float:
+        """From `few`, for up to 3 continuous elements in an action, to `many` for 6 and more."""
+        return float(np.interp(self.task.actions.continuous, (3, 6), (few, many)))
 
     @property
     def adapts_discount(self) -> bool:
@@ -186,10 +186,10 @@ DEFAULTS: dict[type[Method], dict[str, Default]] = {
                          "looks half an episode ahead, from 20 to 100 steps"),
         "longest_view": Default(lambda c: min(c.task.horizon / 2, 500) * (c.adapts_discount and c.now.gamma < 1),
                                 "half an episode, up to 500: a short view mistakes uneven rewards for progress"),
-        "ending_view": Default(lambda c: 2.0 if c.few_actions else 1.0,
+        "ending_view": Default(lambda c: c.by_actuators(2, 1),
                                "2, to see an ending coming; 1 above 3 actions, where that teaches a cautious gait"),
         "daring": Default(lambda c: 0.7 * c.adapts_discount, "0.7: pay for surviving teaches standing still"),
-        "caution": Default(lambda c: (0.2 if c.few_actions else 0.5) * c.adapts_discount,
+        "caution": Default(lambda c: c.by_actuators(0.2, 0.5) * c.adapts_discount,
                            "0.2, or 0.5 above 3 actions: an ending loses more steps than the discount sees"),
         "restart_until": Default(lambda c: 40_000 * (c.task.horizon >= 500 and c.task.copyable),
                                  "40,000 for long episodes, in which a young policy gets stuck"),
@@ -210,7 +210,7 @@ DEFAULTS: dict[type[Method], dict[str, Default]] = {
         "initial_std": Default(lambda c: 0.8, "0.8, which tries the whole of an action's range"),
         "correlation": Default(lambda c: min(3 / c.task.actions.size, 0.5),
                                "0.5, falling above 6 actions as their noise adds up"),
-        "smoothing": Default(lambda c: 0.12 if c.few_actions else 0.2,
+        "smoothing": Default(lambda c: c.by_actuators(0.12, 0.2),
                              "0.12; 0.2 above 3 actions, as their guard against endings"),
         "ending_std": Default(lambda c: c.asked.final_std or min(max(0.9 / c.task.actions.size, 0.15), 0.3),
                               "final_std if set; else 0.3, falling to 0.15 as the noise of more actions adds up"),

@@ -211,7 +211,7 @@ class DeterministicGradient(Learner[DPG]):
 
         now, later = view(drawn.inputs, drawn.age), view(drawn.later_inputs, drawn.later_age)
         steps = drawn.later_age - drawn.age
-        charge = (1 - given.gentleness) * given.view * rewards.ending_charge(settings, self.horizon, scale)
+        charge = (1 - given.gentleness) * given.view * rewards.ending_charge(settings, scale, state.memory.added)
         reward = (drawn.reward - (1 - drawn.goes_on) * charge) / rewards.unit(scale, given.view)
         pay = given.terms.step_value * rewards.curiosity(settings, scale)
 

@@ -13,7 +13,7 @@ from steepest.methods.off_policy.settings import DPG
 TYPICAL_VALUE = 10.0  # Of earning a typical reward for as long as the discount looks ahead.
 _EVEN = 3.0  # Up to this ratio of mean square to squared mean, rewards count as steady.
 _CANCELLING = 2.0  # The same for the squared ratio of mean size to mean.
-_SURVIVAL = np.array([1.0, 2.5, 6.0])  # Episodes' lengths, in usual views, for a whole refund, none, and a whole charge.
+_STAGES = np.array([0.5, 2, 5])  # Times, in units of `explore`, for a whole refund, none, and a whole charge.
 _FINDS = 1000  # Better rewards than usual, after which curiosity has fallen by a factor e.
 
 
@@ -23,6 +23,7 @@ class Scale(NamedTuple):
     mean: Array
     mean_size: Array
     mean_square: Array
+    lasting_square: Array  # The mean square of a slot's mean over one batch, in which spikes and swings count for less.
     largest: Array
     endings: Array  # The share of steps that terminate.
     finds: Array  # Steps, in all the run, that paid more than most of their batch.
@@ -36,14 +37,11 @@ def rescaled(scale: Scale, batch: Batch, charged: Array, rate: Array) -> Scale:
         scale.mean + rate * (rewards.mean() - scale.mean),
         scale.mean_size + rate * (jnp.abs(rewards).mean() - scale.mean_size),
         scale.mean_square + rate * (jnp.mean(rewards**2) - scale.mean_square),
+        scale.lasting_square + rate * (jnp.mean(rewards.mean(0) ** 2) - scale.lasting_square),
         jnp.maximum((1 - rate) * scale.largest, jnp.minimum(jnp.abs(charged).max(), ceiling)),
         scale.endings + rate * (batch.terminated.mean() - scale.endings),
         scale.finds + (rewards > jnp.median(rewards)).sum(),
     )
-
-
-def usual_view(settings: DPG, horizon: int) -> float:
-    return float(min(1 / (1 - settings.gamma), horizon) if settings.gamma < 1 else horizon)
 
 
 def discount(settings: DPG, horizon: int, scale: Scale, gentleness: Array = 0.0) -> tuple[Array, Array]:
@@ -52,30 +50,30 @@ def discount(settings: DPG, horizon: int, scale: Scale, gentleness: Array = 0.0)
     The view lengthens in two cases. Where episodes end early, it has to see an ending coming. Where gains and losses
     mostly cancel, a short one mistakes their swings for progress.
     """
-    usual = usual_view(settings, horizon)
+    usual = float(min(1 / (1 - settings.gamma), horizon) if settings.gamma < 1 else horizon)
     if not settings.longest_view:
         return jnp.asarray(settings.gamma), jnp.float32(usual)
     cancelling = scale.mean_size**2 / (scale.mean**2 + 1e-30) / _CANCELLING
-    longer = jnp.maximum(cancelling, jnp.where(scale.endings > 0, settings.ending_view, 1))
+    longer = jnp.where(scale.endings > 0, settings.ending_view, jnp.maximum(cancelling, 1))
     view = jnp.minimum(usual * longer ** (1 - gentleness), max(settings.longest_view, usual))
     return 1 - 1 / view, view.astype(jnp.float32)
 
 
 def unit(scale: Scale, view: Array) -> Array:
-    """The reward that counts as 1 in Q."""
-    usual = jnp.sqrt(scale.mean_square) * view / TYPICAL_VALUE
+    """The reward that counts as 1 in Q. Too large a unit would blur the differences between actions."""
+    until_ending = 1 / (1 / view + scale.endings)
+    usual = jnp.maximum(jnp.abs(scale.mean) * view, jnp.sqrt(scale.lasting_square) * until_ending) / TYPICAL_VALUE
     found = jnp.maximum(usual, 1.2 * scale.largest / action_value.REACH)
     return jnp.where(found > 0, found, 1)
 
 
-def ending_charge(settings: DPG, horizon: int, scale: Scale) -> Array:
+def ending_charge(settings: DPG, scale: Scale, steps: Array) -> Array:
     """What an early ending is made to cost, for each step of the view, where steps pay steadily.
 
-    Pay for surviving teaches a policy to stand still, so while episodes are short an ending refunds some of it. Once
-    they are long it costs extra, as it loses more steps than the discount sees. An uneven reward may be for a goal.
+    Pay for surviving teaches a young policy to stand still, so while it explores an ending refunds some of that. Later
+    it costs extra, as it loses more steps than the discount sees. Where rewards are uneven, it may be the goal.
     """
-    survival = 1 / (scale.endings + 1e-30) / usual_view(settings, horizon)
-    share = jnp.interp(survival, _SURVIVAL, np.array([-settings.daring, 0, settings.caution], float))
+    share = jnp.interp(steps / settings.explore, _STAGES, np.array([-settings.daring, 0, settings.caution], float))
     steadiness = jnp.minimum(_EVEN * scale.mean**2 / (scale.mean_square + 1e-30), 1)
     return share * jnp.maximum(scale.mean, 0) * steadiness
 
