@@ -46,12 +46,13 @@ def add(replay: Replay, batch: Batch, gamma: Array, lookahead: Array) -> Replay:
     later_age = batch.age + 1 + until - np.arange(len(until))[:, None]
     inputs = (rows - origin[None, None] for rows in (batch.observation, later_inputs))
     new = Transitions._make([*inputs, batch.action, reward, discount > 0, batch.age, later_age])
-    places = (replay.added + np.arange(reward.size)) % len(replay.ring.reward)
+    valid, capacity = batch.valid.ravel(), len(replay.ring.reward)
+    places = jnp.where(valid, (replay.added + jnp.cumsum(valid) - 1) % capacity, capacity)  # The others are dropped.
 
     def store(old: Array, rows: Array) -> Array:
-        return old.at[places].set(rows.reshape(-1, *old.shape[1:]).astype(old.dtype))
+        return old.at[places].set(rows.reshape(-1, *old.shape[1:]).astype(old.dtype), mode="drop")
 
-    return Replay(jax.tree.map(store, replay.ring, new), origin, replay.added + reward.size)
+    return Replay(jax.tree.map(store, replay.ring, new), origin, replay.added + valid.sum())
 
 
 def draw(replay: Replay, seed: Array, count: int, recency: float) -> Transitions:

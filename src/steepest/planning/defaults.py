@@ -42,7 +42,7 @@ class Case:
     task: Any = None
     start: Any = None
     steps: int = DEFAULT_STEPS
-    has_target: bool = False
+    is_hurried: bool = False  # By a target or a deadline.
 
     @property
     def is_gain(self) -> bool:
@@ -52,8 +52,17 @@ class Case:
 
     @property
     def thoroughness(self) -> float:
-        """The factor on `dpg`'s work for each step. A small budget says that steps are dear; a target, that time is."""
-        return 1.0 if self.task.cheap or self.has_target else min(max(math.sqrt(DEFAULT_STEPS / self.steps), 1.0), 2.0)
+        """From 0, where time is what counts, to 1 where steps are. A budget says so, unless steps cost next to nothing."""
+        return 0.0 if self.task.cheap or self.is_hurried else self.continuous_share
+
+    @property
+    def scarcity(self) -> float:
+        """The factor on `dpg`'s work for each step, which fills about a minute when the budget is small."""
+        return float(np.clip(math.sqrt(DEFAULT_STEPS / self.steps), 1, 3) ** self.thoroughness)
+
+    @property
+    def continuous_share(self) -> float:
+        return float(self.task.actions.continuous / self.task.actions.size)
 
     def by_actuators(self, few: float, many: float) -> float:
         """From `few`, for up to 3 continuous elements in an action, to `many` for 6 and more."""
@@ -102,9 +111,14 @@ def _by_gain(usual: Any, for_gain: Any, reason: str) -> Default:
     return Default(lambda c: for_gain if c.is_gain else usual, f"{usual}; {for_gain} for a gain, {reason}")
 
 
-def _by_budget(usual: float, least: float, reason: str) -> Default:
-    text = f"{usual}; down to {least} on a small budget, {reason}"
-    return Default(lambda c: usual * (least / usual) ** math.log2(c.thoroughness), text)
+def _by_thoroughness(quick: float, thorough: float, reason: str) -> Default:
+    text = f"{quick:g}; {thorough:g} where steps count for more than time, {reason}"
+    return Default(lambda c: type(quick)(round(quick * (thorough / quick) ** c.thoroughness, 6)), text)
+
+
+def _critic_width(c: Case) -> int:
+    width = 96 * max(c.task.actions.size / 6, 1) ** 0.6 * 1.8**c.thoroughness
+    return 16 * min(round(width / 16), 16)
 
 
 def _on_a_cpu(value: float) -> Default:
@@ -186,34 +200,41 @@ DEFAULTS: dict[type[Method], dict[str, Default]] = {
                          "looks half an episode ahead, from 20 to 100 steps"),
         "longest_view": Default(lambda c: min(c.task.horizon / 2, 500) * (c.adapts_discount and c.now.gamma < 1),
                                 "half an episode, up to 500: a short view mistakes uneven rewards for progress"),
-        "ending_view": Default(lambda c: c.by_actuators(2, 1),
-                               "2, to see an ending coming; 1 above 3 actions, where that teaches a cautious gait"),
+        "ending_view": Default(lambda c: c.by_actuators(2, 1) ** c.continuous_share,
+                               "2, to see a fall coming; down to 1 for 6 actions, where that teaches a cautious gait, "
+                               "and for discrete ones"),
         "daring": Default(lambda c: 0.7 * c.adapts_discount, "0.7: pay for surviving teaches standing still"),
         "caution": Default(lambda c: c.by_actuators(0.2, 0.5) * c.adapts_discount,
-                           "0.2, or 0.5 above 3 actions: an ending loses more steps than the discount sees"),
+                           "0.2, up to 0.5 for 6 actions: an ending loses more steps than the discount sees"),
         "restart_until": Default(lambda c: 40_000 * (c.task.horizon >= 500 and c.task.copyable),
                                  "40,000 for long episodes, in which a young policy gets stuck"),
-        "replays": Default(lambda c: max(round(min(2400 // c.start.actor.input_size, 20) * c.thoroughness), 8),
-                           "20, falling to 8 as more inputs make each one dearer; up to twice that on a small budget"),
-        "critic_width": Default(lambda c: 16 * round(min(max(c.start.actor.input_size / 13, 6), 8)
-                                                     * c.thoroughness**0.4),
-                                "96, rising to 128 with more inputs; up to a third more on a small budget"),
-        "recency": Default(lambda c: 4 / c.thoroughness, "4; down to 2 on a small budget, where Q has room for more"),
-        "tracking": _by_budget(0.3, 0.2, "whose updates take more steps"),
-        "step_size": _by_budget(3e-3, 2e-3, "whose updates take more steps"),
-        "critic_step_size": _by_budget(3e-3, 2e-3, "whose updates take more steps"),
-        "average": Default(lambda c: round(25_000 / c.thoroughness**2),
-                           "25,000; down to 6,250 on a small budget, at whose end the policy is still improving"),
+        "batch": Default(lambda c: 512, "512, so that the policy that acts is never far behind"),
+        "slots": Default(lambda c: min(32, c.task.max_slots), "32, or 16 copies of an environment, which may be large"),
+        "critic_width": Default(_critic_width, "96, rising above 6 actions; 1.8 times that where steps count for more "
+                                "than time; at most 256"),
+        "replays": Default(lambda c: round(20 * 1.4**c.thoroughness * c.scarcity * min(176 / c.now.critic_width, 1)),
+                           "20; from 28 to 84 as fewer steps must be made the most of; fewer for a very wide Q"),
+        "minibatch": _by_thoroughness(128, 256, "which a wider Q fits more cheaply"),
+        "recency": Default(lambda c: 2 ** (1 + c.continuous_share - c.thoroughness) / c.scarcity**0.5,
+                           "4; 2 for discrete actions, whose rare states must not be forgotten; down to 1.2 as Q has "
+                           "room and time for more"),
+        "tracking": _by_thoroughness(0.3, 0.2, "whose updates take more steps"),
+        "step_size": _by_thoroughness(3e-3, 2e-3, "whose updates take more steps"),
+        "critic_step_size": _by_thoroughness(3e-3, 2e-3, "whose updates take more steps"),
+        "average": Default(lambda c: round((8000 + 17_000 * c.continuous_share) / c.scarcity**2),
+                           "25,000; 8,000 for discrete actions; down to a ninth on a small budget, at whose end the "
+                           "policy is still improving"),
         "lookahead": Default(lambda c: 5, "5: further rewards would owe too much to the noise"),
         "effort": Default(lambda c: 0.015, "0.015, which keeps outputs off their bounds where Q is flat"),
         "whiten": Default(lambda c: True, "true: inputs that move together slow Adam down"),
         "initial_std": Default(lambda c: 0.8, "0.8, which tries the whole of an action's range"),
-        "correlation": Default(lambda c: min(3 / c.task.actions.size, 0.5),
-                               "0.5, falling above 6 actions as their noise adds up"),
+        "correlation": Default(lambda c: 0.5 * c.scarcity**0.3 * min(6 / c.task.actions.size, 1),
+                               "0.5, up to 0.7 on a small budget; falling above 6 actions as their noise adds up"),
         "smoothing": Default(lambda c: c.by_actuators(0.12, 0.2),
-                             "0.12; 0.2 above 3 actions, as their guard against endings"),
-        "ending_std": Default(lambda c: c.asked.final_std or min(max(0.9 / c.task.actions.size, 0.15), 0.3),
-                              "final_std if set; else 0.3, falling to 0.15 as the noise of more actions adds up"),
+                             "0.12; up to 0.2 for 6 actions, as their guard against endings"),
+        "ending_std": Default(lambda c: c.asked.final_std or 0.2 + c.continuous_share * c.by_actuators(0.1, -0.05),
+                              "final_std if set; else 0.3, falling to 0.15 as the noise of more actions adds up; 0.2 "
+                              "for discrete ones"),
         "final_std": Default(lambda c: 0.28, "0.28, which leaves the policy 1.3 nats for each element of the action"),
     },
 }
@@ -228,15 +249,25 @@ def rows_for(kind: type[Method]) -> dict[str, Default]:
     return rows
 
 
-def filled(method: Settings, task: Task, start: Start, steps: int | None = None, has_target: bool = False) -> Settings:
+def filled(method: Settings, task: Task, start: Start, steps: int | None = None, is_hurried: bool = False) -> Settings:
     """With nothing left open, for a task in the form in which it will run."""
     now = method if start.adapts or "normalise" not in method.rules() else method.replace({"normalise": False})
     now = _fill(
-        Case(method, now, start.actor.size, task, start, steps or DEFAULT_STEPS, has_target), rows_for(type(method))
+        Case(method, now, start.actor.size, task, start, steps or DEFAULT_STEPS, is_hurried), rows_for(type(method))
     )
     if isinstance(now, LearnerMethod):
-        now = now.replace({"slots": min(now.slots, now.batch) if task.copyable else 1})
+        now = now.replace(
+            {"slots": min(now.slots, now.batch)} if task.copyable else _in_lockstep(method, now, task, steps)
+        )
     return now
+
+
+def _in_lockstep(asked: Any, now: LearnerMethod, task: Task, steps: int | None) -> dict[str, int]:
+    """A vector environment steps all its copies anyway, so each gets a slot, if the budget lets it play an episode."""
+    affordable = (steps or DEFAULT_STEPS) // int(np.clip(task.horizon, 320, 1000))
+    slots = min(asked.slots or max(affordable, now.slots), task.max_slots)
+    batch = asked.batch or max(now.batch, slots * min(now.batch // now.slots // 2, 16))
+    return {"slots": min(slots, batch), "batch": batch}
 
 
 def open_search(method: SearchMethod, x0: Array, sigma: Array, low: Array, high: Array, seed: int) -> Search[Any]:

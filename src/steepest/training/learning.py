@@ -114,9 +114,9 @@ class BatchDriver(LearnerDriver):
         check_steps(rollouts.task, batch, bool(faults))
         self._running, returns = self._running.add(batch)
         level, promise = self._running.outlook(rollouts.task.horizon, rollouts.task.termination == "failure")
-        ends_early = self._running.has_terminations
+        steps, ends_early = int(batch.valid.sum()), self._running.has_terminations
         failures = int(batch.failed.sum())
-        return Report(self.cost, returns, failures, level, info, tuple(faults), ends_early, promise, batch=whole)
+        return Report(steps, returns, failures, level, info, tuple(faults), ends_early, promise, batch=whole)
 
     def _is_due_restart(self) -> bool:
         """Where nothing ends a long episode, a young policy gets stuck (on its back, say) and fills its memory

@@ -41,7 +41,7 @@ class RunningReturns(NamedTuple):
                 returns.append(running[whole] + total[whole] - begun[whole])
                 running[slots], shortened[slots], begun[slots] = 0.0, False, total[slots]
         running += total - begun
-        sums = np.array([batch.reward.size, batch.reward.sum(), batch.terminated.sum()])
+        sums = np.array([batch.valid.sum(), batch.reward.sum(), batch.terminated.sum()])
         recent = self.recent * np.exp(-batch.reward.size / _RECENT_STEPS) + sums
         return RunningReturns(running, shortened, recent), np.concatenate(returns)
 

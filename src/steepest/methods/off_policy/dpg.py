@@ -23,12 +23,13 @@ from steepest.methods.off_policy.explorer import Explorer
 from steepest.methods.off_policy.improvement import Terms
 from steepest.methods.off_policy.rewards import Scale
 from steepest.methods.off_policy.settings import DPG
-from steepest.policy import distributions, normaliser
+from steepest.policy import normaliser
 from steepest.policy.actors.base import Weights
 
 _CRITIC_STEPS = 2  # For each step of the policy.
 _POLICY_DAMPING, _CRITIC_DAMPING = 1.0, 0.3
 _WHITENING_ROUNDS = 4  # The inputs of this many rounds measure what is to be whitened.
+_FEWEST_REWARDS, _SETTLING_SAMPLES = 2, 4e6
 _SMALL_BODY, _LARGE_BODY = 25, 60  # Inputs that vary.
 _GENTLEST = {
     "step_size": 1 / 6,
@@ -130,8 +131,8 @@ class DeterministicGradient(Learner[DPG]):
         steps = (state.memory.added + fresh).astype(jnp.float32)
         scale = rewards.rescaled(state.scale, batch, charged.reward, jnp.minimum(2 * fresh / steps, 1))
         given = self._conditions(scale, moments, steps, seeds.derive(seed, np.uint64(0)))
-        lookahead = jnp.maximum(jnp.round(self._gentle("lookahead", given.gentleness)), 1).astype(int)
-        memory = replay.add(state.memory, self._remembered(state, charged), given.gamma, lookahead)
+        taken = charged._replace(action=improvement.limit(self.actor, charged.action))
+        memory = replay.add(state.memory, taken, given.gamma, self._lookahead(steps, given.gentleness))
         state = State(state.networks, state.acting, self._renormalised(state, charged, moments), moments, scale, memory)
 
         replayed = self._replayed(state, seeds.derive(seed, np.uint64(1)), fresh, given)
@@ -178,16 +179,11 @@ class DeterministicGradient(Learner[DPG]):
     def _gentle(self, setting: str, gentleness: Array) -> Array:
         return float(getattr(self.settings, setting)) * _GENTLEST[setting] ** gentleness
 
-    def _remembered(self, state: State, batch: Batch) -> Batch:
-        """With the actions as they took effect. A target's rewards stop short of a choice that is not the policy's."""
-        actor, weights, first = self.actor, self.acting(state), self.network.actions.continuous
-        batch = batch._replace(action=improvement.limit(actor, batch.action))
-        if not actor.actions.logits:
-            return batch
-        x = actor.normalise(jnp, rows(batch.observation), weights.centre[None], weights.gain[None])
-        own = distributions.mode(jnp, actor.actions, actor.forward(jnp, state.networks.policy.params, x))
-        strays = (own.reshape(batch.action.shape) != batch.action)[..., first:].any(-1)
-        return batch._replace(truncated=batch.truncated | jnp.roll(strays, -1, axis=0))
+    def _lookahead(self, steps: Array, gentleness: Array) -> Array:
+        """Many rewards teach a young Q sooner. But they carry the exploration's noise, so a practised Q takes fewer."""
+        first, last = self._gentle("lookahead", gentleness), min(self.settings.lookahead, _FEWEST_REWARDS)
+        youth = jnp.exp(-steps * self.settings.replays / _SETTLING_SAMPLES)
+        return jnp.round(last + jnp.maximum(first - last, 0) * youth).astype(int)
 
     def _renormalised(self, state: State, batch: Batch, moments: Moments) -> Weights:
         followed = self.follow(state.delivered, moments)

@@ -11,13 +11,11 @@ class DPG(LearnerMethod):
     """The deterministic policy gradient, through an action-value function fitted to recent experience."""
 
     name = "dpg"
-    batch: int = 512
-    slots: int = 32
     replays: int = count(None, "samples that the action-value function learns from, for each new step", high=1000)
-    minibatch: int = count(128, "samples in each of its steps")
+    minibatch: int = count(None, "samples in each of its steps")
     memory: int = count(200_000, "steps of experience kept")
     recency: float = positive(None, "preference for recent experience; 1 is none")
-    lookahead: int = count(None, "rewards in each target before it bootstraps", high=100)
+    lookahead: int = count(None, "rewards in each target before it bootstraps, at first", high=100)
     step_size: float = positive(None, "the policy's first Adam step size")
     critic_step_size: float = positive(None, "the action-value function's")
     critic_width: int = count(None, "units in each of its two layers", high=4096)
