@@ -9,7 +9,8 @@ from probes import planned
 import steepest
 from steepest.core.batch import Batch, Moments
 from steepest.core.runtime import jax_scope
-from steepest.methods.off_policy.dpg import DeterministicGradient, Scale
+from steepest.methods.off_policy.dpg import DeterministicGradient
+from steepest.methods.off_policy.rewards import Scale
 from steepest.tasks.policies import network_for
 from steepest.tasks.resolve import resolve
 from steepest.training.learning import learner_for
@@ -82,7 +83,7 @@ def test_where_episodes_end_early_the_noise_is_even():
 )
 def test_gentleness_follows_the_inputs_that_vary_and_the_endings(varying, endings, gentleness):
     moments = Moments(np.ones(()), np.ones(300), 1.0 * (np.arange(300) < varying))
-    found = begun("Pendulum-v1", steepest.MLP())[0].gentleness(Scale(1, 1, 1, endings), moments)
+    found = begun("Pendulum-v1", steepest.MLP())[0].gentleness(Scale(1, 1, 1, 1, 1, endings, 0), moments)
     assert found == pytest.approx(gentleness, abs=0.01)
 
 
@@ -93,12 +94,13 @@ def test_inputs_that_say_nothing_change_no_setting():
             gymnasium.make("Pendulum-v1"), lambda seen: np.append(seen, np.ones(count)), space
         )
 
-    few, many = (planned(padded(count), "dpg").stages[0].method for count in (1, 70))
+    few, many = (planned(padded(count), "dpg").stages[0].method for count in (1, 200))
     assert few == many
 
 
-def test_a_smaller_budget_gets_more_work_for_each_step_unless_steps_are_cheap():
-    def replays(task):
-        return [planned(task, "dpg", steps=steps).stages[0].method.replays for steps in (4e6, 1e6, 250_000, 5000)]
+def test_a_smaller_budget_gets_more_work_for_each_step_unless_time_is_what_counts():
+    def replays(task, **given):
+        return [planned(task, "dpg", steps=n, **given).stages[0].method.replays for n in (4e6, 1e6, 250_000, 5000)]
 
-    assert (replays("Hopper-v5"), replays("Pendulum-v1")) == ([20, 20, 40, 40], [20] * 4)
+    assert replays("Hopper-v5") == [28, 28, 56, 84]
+    assert replays("Hopper-v5", target=3000) == replays("Pendulum-v1") == [20] * 4

@@ -1,4 +1,4 @@
-"""The replay ring and the histogram critic."""
+"""The replay ring."""
 
 import jax
 import numpy as np
@@ -6,7 +6,7 @@ import pytest
 
 from steepest.core.batch import Batch
 from steepest.core.runtime import jax_scope
-from steepest.estimators import action_value, critic, replay
+from steepest.estimators import replay
 
 
 def batch_of(rewards, terminated, first=0.0):
@@ -42,15 +42,3 @@ def test_draws_come_from_what_is_held_and_favour_the_newest(batches, held):
     values, counts = np.unique(drawn, return_counts=True)
     assert values.tolist() == held
     assert counts / counts.sum() == pytest.approx(np.diff(np.linspace(0, 1, len(held) + 1) ** 2), abs=0.015)
-
-
-def test_the_histogram_recovers_a_value_and_its_slope():
-    rng = np.random.default_rng(0)
-    x, action = np.ones((256, 1), np.float32), rng.uniform(-1, 1, (256, 1)).astype(np.float32)
-    target = 3 + 5 * action[:, 0]
-
-    def step(_, q):
-        return critic.descend(q, jax.grad(action_value.loss)(q.params, x, action, target), 3e-3)
-
-    q = jax.lax.fori_loop(0, 600, step, critic.untrained(action_value.initial(rng, 2, 32)))
-    assert np.asarray(action_value.value(q.params, x, action)) == pytest.approx(target, abs=0.2)

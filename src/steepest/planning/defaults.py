@@ -52,7 +52,7 @@ class Case:
 
     @property
     def thoroughness(self) -> float:
-        """From 0, where time is what counts, to 1 where steps are. A budget says so, unless steps cost next to nothing."""
+        """0 where time is what counts, and 1 where steps are. More work did not help with discrete actions."""
         return 0.0 if self.task.cheap or self.is_hurried else self.continuous_share
 
     @property
