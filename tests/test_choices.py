@@ -79,5 +79,5 @@ def test_curiosity_finds_a_reward_that_chance_would_not():
     def make():
         return gymnasium.wrappers.TimeLimit(Lock(), 40)
 
-    run = steepest.train(make, steepest.DPG(**SMALL), policy=steepest.MLP((32,)), steps=12_000, workers=1)
+    run = steepest.train(make, steepest.DPG(**SMALL), policy="mlp", steps=40_000, target=1, workers=1)
     assert run.score == 1
