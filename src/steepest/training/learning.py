@@ -105,7 +105,7 @@ class BatchDriver(LearnerDriver):
                 self._state, rollouts.slots, self._info, whole, found = _collect_and_update(
                     learner, rollouts.task, self._state, rollouts.slots, *draws
                 )
-            batch = jax.device_get(whole._replace(observation=None, action=None, next_observation=None, valid=None))
+            batch = jax.device_get(whole._replace(observation=None, action=None, next_observation=None))
             info, faults = self._fetch(), rollouts.describe(found, batch.failed)
         else:
             batch, faults = rollouts.collect(learner.actor, self._acting, noise, episode_seeds)
