@@ -16,7 +16,7 @@ import jax
 import numpy as np
 import psutil
 import pytest
-from browser import measured
+from browser import browser, measured
 from gymnasium.wrappers import TimeLimit
 from probes import Point, limited, python, same_weights
 
@@ -100,11 +100,21 @@ def test_the_data_files_hold_the_results(finished):
 
 
 def test_the_page_leads_with_the_verdict_and_fits_any_screen(finished):
-    for view in measured(finished.out / "report.html"):
-        assert view["text"].index(finished.findings[-1]) < view["text"].index("Progress against steps")
-        assert "=1+1 <b>search</b> (linear)" in view["text"] and "b" not in view["tags"]
-        assert (view["overflow"], view["requests"], len(view["chart_widths"])) == (0, 0, 2)
-        assert len(view["line_lengths"]) == 6 and min(view["line_lengths"]) > 0
+    (view,) = measured(finished.out / "report.html", [360])
+    assert view["text"].index(finished.findings[-1]) < view["text"].index("Entry against entry")
+    assert "=1+1 <b>search</b>, seed 2" in view["text"] and "b" not in view["tags"]
+    assert [chart["axes"][0] for chart in view["charts"]] == ["steps", "seconds (log scale)"]
+    assert {"=1+1 <b>search</b> (linear)", "target", "published"} <= set(view["charts"][0]["legend"])
+    assert len(view["links"]) == 4 + 9
+    scrolled = "(t => (t.scrollLeft = 300, [t.scrollLeft, t.querySelector('tbody th').getBoundingClientRect().left]))"
+    assert browser().run(scrolled + "(document.querySelector('.table'))") == [300, 16]  # Row names stay in view.
+
+
+def test_a_seeds_page_shares_the_chart_library_and_says_why_its_return_differs(finished):
+    page = next(finished.out.glob("seeds/*/model/0/report.html"))
+    (view,) = measured(page, [1000])
+    assert "gives another return for this policy" in view["text"] and "../../../../report.html" in view["links"]
+    assert view["charts"] and page.stat().st_size < 200_000
 
 
 def test_seeds_and_methods_are_added_and_nothing_is_redone(tmp_path):
@@ -222,6 +232,7 @@ def test_ctrl_c_stops_the_comparison_and_the_half_done_run_goes_on(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run(tmp_path)
     assert not list(tmp_path.rglob("outcome.json"))
+    assert "Interrupted after 0 of 1 runs" in (tmp_path / "report.html").read_text()
     interrupt_at = None
     assert timeless(run(tmp_path)) == timeless(unbroken)
     assert len(steps) < 0.7 * whole
@@ -238,8 +249,14 @@ def test_entries_take_variants_and_label_themselves():
     entries = entries_for(["ppo:policy=linear, epochs=3", steepest.TRPO(max_kl=0.02), ("ars", "mlp")])
     assert [entry.label for entry in entries] == ["ppo:policy=linear, epochs=3", "trpo:max_kl=0.02", "ars:policy=mlp"]
     assert (entries[0].method, entries[0].policy) == (steepest.PPO(epochs=3), "linear")
-    assert [entry.label for entry in default_entries([resolve(LQR)])] == ["npg", "ppo", "ars", "cma", "nominal"]
-    assert [entry.label for entry in default_entries([resolve("CartPole-v1")])] == ["trpo", "ppo", "ars", "cma"]
+    assert [entry.label for entry in default_entries([resolve(LQR)])] == ["auto", "npg", "ppo", "ars", "cma", "nominal"]
+    assert [entry.label for entry in default_entries([resolve("CartPole-v1")])] == ["auto", "trpo", "ppo", "ars", "cma"]
+
+
+def test_the_default_entries_hold_what_train_would_choose_and_suit_a_requirement():
+    result = steepest.compare(LQR, None, 1, require="peak_sensitivity <= 3", **SMALL)
+    assert result.labels == ["auto", "ars", "cma"] and not any(row["error"] for row in result.runs)
+    assert f"from {result.methods_of('auto')[0]}" in str(result)
 
 
 def test_start_up_is_the_excess_of_the_first_iteration_and_the_first_validation():

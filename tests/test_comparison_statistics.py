@@ -154,9 +154,9 @@ def test_a_lead_shorter_than_the_gap_between_validations_wins_nothing():
 )
 def test_a_band_spans_the_runs_that_the_iqm_keeps(returns, band):
     for chart in report.page(comparison({"task": {"ars": returns}})).sections[0].charts:
-        (series,) = chart.series
+        series, point = chart.series[:2]
         assert (series.low[-1], series.high[-1]) == band
-        assert series.y[-1] == pytest.approx(np.mean(band))
+        assert point.y == [pytest.approx(np.mean(band))]
 
 
 def test_an_entry_is_never_behind_itself():
@@ -168,12 +168,40 @@ def test_too_few_seeds_show_no_interval_and_no_test():
     result = comparison({"task": {"ppo": [500.0], "ars": [9.0]}})
     assert "500 [" not in str(result)
     (pairs,) = (each.tables[0] for each in report.page(result).sections if each.heading == "Entry against entry")
-    assert pairs.rows[0][2:] == ["100%", None, None, None]
+    assert pairs.rows[0][1:] == [None, None, None, "100%"]
 
 
 def test_a_verdict_over_tasks_says_that_it_is_an_average():
     tasks = {"a": {"ppo": around(100, 1), "ars": around(10, 1)}, "b": {"ppo": around(90, 1), "ars": around(100, 1)}}
     assert "ppo wins" in comparison(tasks).verdict and "on average over the tasks" in comparison(tasks).verdict
+
+
+def test_a_verdict_says_by_how_much_and_where_and_each_test_has_a_direction():
+    def runs(value, steps):
+        return [outcome(each, steps) for each in around(value, 0.01)]
+
+    one = comparison({"a": {"ars": runs(75, 6000), "ppo": runs(100, 2000)}}, target=50)
+    assert "ppo returns 100, against 75 for ars (25% lower)" in one.findings[0]
+    assert one.findings[1].startswith("Was policy gradient worth it? Yes")
+    assert "ppo takes 2,000 steps; ars takes 3 times that" in one.findings[2]
+    assert {row["better_return"] for row in one.pairs} == {row["better_samples"] for row in one.pairs} == {"ppo"}
+    tasks = {"a": (10, 100), "b": (100, 90), "c": (100, 100)}
+    many = comparison({name: {"ars": runs(a, 500), "ppo": runs(b, 500)} for name, (a, b) in tasks.items()})
+    assert "ppo wins on a (by 90); ars wins on b (by 10); no entry wins on c." in many.verdict
+
+
+@pytest.mark.parametrize("seeds", [1, 4, 5, 10])
+def test_a_curve_meets_the_target_where_the_table_says_and_its_point_is_the_tables_return(seeds):
+    rng = np.random.default_rng(seeds)
+    entries = {
+        name: [outcome(rng.normal(mean, 8), int(rng.integers(200, 9000)), rng.random() < 0.15) for _ in range(seeds)]
+        for name, mean in [("ppo", 100), ("ars", 92), ("cma", 80)]
+    }
+    result = comparison({"task": entries}, target=88)
+    for axis, chart in zip(["steps", "seconds"], report.page(result).sections[0].charts, strict=True):
+        for row, line, point in zip(result.standings, chart.series[::2], chart.series[1::2], strict=True):
+            assert line.x[line.y >= 88].min(initial=np.inf) == pytest.approx(row[f"{axis}_to_target"])
+            assert point.y == [row["return"]]
 
 
 def test_misses_count_as_misses():

@@ -11,6 +11,7 @@ from probes import Point, Probe, limited, python
 
 import steepest
 from steepest import SteepestError
+from steepest.analysis.gradients import files
 from steepest.analysis.gradients.subject import NOISY, PLAIN, SMOOTHED
 from steepest.tasks.policies import as_policy
 
@@ -95,10 +96,19 @@ def test_the_folder_holds_the_same_data_three_ways(study):
         rows = list(csv.DictReader(file))
     assert record["estimators"] == study.rows
     assert [(row["name"], float(row["cosine"])) for row in rows] == [(row["name"], row["cosine"]) for row in study.rows]
-    for page in measured(study.out / "report.html"):
-        assert NAME in page["text"]
-        assert page["text"].index(study.answer[0]) < page["text"].index("Direction against steps")
-        assert (page["overflow"], page["requests"], len(page["chart_widths"])) == (0, 0, 3)
+    (page,) = measured(study.out / "report.html", [360])
+    assert NAME in page["text"] and len(page["charts"]) == 3
+    assert page["text"].index(study.answer[0]) < page["text"].index("The cheapest of each kind")
+
+
+def test_the_headline_the_tables_and_the_charts_put_the_same_estimator_first(study):
+    best, needs = study.rows[0], [row["steps_needed"] for row in study.rows if row["steps_needed"]]
+    first = files.page(study).sections[0]
+    assert f"“{best['name']}”" in study.answer[0] and needs == sorted(needs)
+    assert first.tables[0].rows[0][0] == first.charts[0].series[0].label == best["name"]
+    for line in first.charts[0].series[::2]:
+        reached = line.x[np.argmax(line.y >= 0.5**0.5 - 1e-9)]
+        assert reached == pytest.approx(study[line.label].steps_needed.value)
 
 
 def test_a_folder_that_holds_anything_is_left_alone(tmp_path):

@@ -21,8 +21,8 @@ def compare(
         typer.Option(
             "--method",
             metavar="NAME[:KEY=VALUE,...]",
-            help="An entry; policy=linear or policy=mlp is a key too. By default a natural gradient, "
-            "ppo, ars, cma and, on linear systems, nominal.",
+            help="An entry, such as ppo:policy=mlp:128x128,history=4,epochs=4. By default auto (what train would "
+            "choose), a natural gradient, ppo, ars, cma, and nominal or bptt where they apply.",
         ),
     ] = None,
     seeds: Annotated[int, typer.Option(metavar="N", help="Runs of each entry on each task.")] = 10,

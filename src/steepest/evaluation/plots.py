@@ -4,7 +4,7 @@ import io
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,10 +13,16 @@ from steepest.core.errors import SteepestError, import_extra
 from steepest.core.trees import Array
 from steepest.evaluation.trajectory import Trajectory, has_states
 from steepest.policy.spaces import element_names
+from steepest.reports.charts import Chart, Series
 from steepest.tasks.base import Task
+
+Curves: TypeAlias = dict[str, tuple[Array, Array, bool]]
+"""Each panel's times, values, and whether each value is held until the next."""
 
 FORMATS = (".png", ".svg", ".pdf")
 MAX_PANELS = 24  # Of states, and again of actions.
+_SET_POINT = " set point"  # Ends the name of an observation that another should follow.
+_FAR = 20  # A rival that ranges this many times as far as the policy is cut off.
 
 
 def check(path: Path | None) -> Any:
@@ -30,9 +36,8 @@ def draw(task: Task, episodes: Mapping[str, Trajectory], heading: str, path: str
     """The "policy"'s episode, over any others."""
     path = None if path is None else Path(path)
     figures = check(path)
-    curves = {name: _curves(task, trajectory) for name, trajectory in episodes.items()}
-    moving = {title for side in curves.values() for title, (_, y, held) in side.items() if held or np.ptp(y) != 0}
-    titles = [title for title in curves["policy"] if title in moving]
+    curves = {name: _curves(task, trajectory, has_states(task)) for name, trajectory in episodes.items()}
+    titles = _moving(curves)
     columns = math.ceil(len(titles) / 6)
     rows = math.ceil(len(titles) / columns)
     figure = figures.Figure(figsize=(3 + 4 * columns, 1 + 1.4 * rows), layout="constrained")
@@ -55,14 +60,42 @@ def draw(task: Task, episodes: Mapping[str, Trajectory], heading: str, path: str
     return figure
 
 
-def _curves(task: Task, trajectory: Trajectory) -> dict[str, tuple[Array, Array, bool]]:
-    """Each panel's times, values, and whether each value is held until the next."""
-    if task.path == "mujoco":
-        from steepest.tasks.mujoco.model import joint_state_names
+def charts(task: Task, episodes: Mapping[str, Trajectory]) -> tuple[list[Chart], list[Chart]]:
+    """For a page: what the "policy" and any others saw, and then what they did and earned."""
+    curves = {name: _curves(task, trajectory, False) for name, trajectory in episodes.items()}
+    for name, trajectory in episodes.items():
+        curves[name]["return so far"] = trajectory.time, np.append(0, trajectory.rewards.cumsum()), True
+    seen: list[Chart] = []
+    done: list[Chart] = []
+    for title in _moving(curves):
+        if title.endswith(_SET_POINT) and title.removesuffix(_SET_POINT) in curves["policy"]:
+            continue
+        is_held = curves["policy"][title][2]
+        series = [Series(name, *own[title][:2], style="steps" if is_held else "line") for name, own in curves.items()]
+        if wanted := curves["policy"].get(title + _SET_POINT):
+            series.append(Series("set point", *wanted[:2], style="level", look=0))
+        chart = Chart(title, "time (s)" if task.dt else "step", "", series, y_range=_range(series))
+        (done if is_held else seen).append(chart)
+    return seen, done
 
-        names = [name for field in trajectory.states for name in joint_state_names(task.model, field)]  # type: ignore[attr-defined]
-        states = _columns("state", trajectory.states, names)
-    elif has_states(task):
+
+def _range(series: Sequence[Series]) -> tuple[float, float] | None:
+    """Around the first series, if another would flatten it."""
+    ours, spans = np.asarray(series[0].y), [np.ptp(np.nan_to_num(each.y)) for each in series]
+    is_flattened = np.isfinite(ours).all() and 0 < _FAR * spans[0] < max(spans)
+    return (float(ours.min() - 2 * spans[0]), float(ours.max() + 2 * spans[0])) if is_flattened else None
+
+
+def _moving(curves: Mapping[str, Curves]) -> list[str]:
+    """The titles of the actions, and of whatever else changes in any episode."""
+    moving = {title for own in curves.values() for title, (_, y, held) in own.items() if held or np.ptp(y) != 0}
+    return [title for title in curves["policy"] if title in moving]
+
+
+def _curves(task: Task, trajectory: Trajectory, true_states: bool) -> Curves:
+    if true_states and task.path == "mujoco":
+        states = _columns("state", trajectory.states, task.state_names)  # type: ignore[attr-defined]
+    elif true_states:
         states = _columns("state", trajectory.states, ())
     else:
         states = _columns("observation", trajectory.observations, task.observation_names)

@@ -2,14 +2,18 @@
 
 import contextlib
 import ctypes.util
+import faulthandler
+import io
 import itertools
+import math
 import os
 import sys
-import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cloudpickle
 import gymnasium
 import numpy as np
 
@@ -17,7 +21,9 @@ from steepest.core import storage
 from steepest.core.errors import SteepestError, import_extra, missing_extra
 from steepest.core.trees import Array
 from steepest.evaluation.playing import Player
+from steepest.rollouts.worker import Pool, WorkerExited
 from steepest.tasks.base import Simulations, Task, exit_named
+from steepest.tasks.gym import copying
 from steepest.tasks.gym.simulations import Environments
 from steepest.tasks.gym.task import EnvironmentTask
 
@@ -25,6 +31,7 @@ FORMATS = (".gif", ".mp4")
 MAX_FRAMES = 1500  # A minute or more: a GIF is held in memory until it is whole.
 _FRAME_RATE = 25
 _WIDTH, _HEIGHT = 640, 480
+_CLIP_FRAMES, _CLIP_SIZE = 200, 400
 
 
 class Scene(NamedTuple):
@@ -33,12 +40,23 @@ class Scene(NamedTuple):
     period: float  # Seconds of video for each step.
 
 
+class Film(NamedTuple):
+    frames: Iterator[Array]
+    stride: int  # Steps from one frame to the next, and `seconds` likewise.
+    seconds: float
+
+
+def renders(task: Task) -> bool:
+    if isinstance(task, EnvironmentTask):
+        return "rgb_array" in task.env.unwrapped.metadata.get("render_modes", ())
+    return task.path == "mujoco"
+
+
 def check(path: Path, task: Task) -> Any:
     """imageio, if a video of `task` can be written to `path`."""
     if path.suffix.lower() not in FORMATS:
         raise SteepestError(f"A video's file name must end in .gif or .mp4; {path} does not.")
-    draws = isinstance(task, EnvironmentTask) and "rgb_array" in task.env.unwrapped.metadata.get("render_modes", ())
-    if not (draws or task.path == "mujoco"):
+    if not renders(task):
         raise SteepestError(f'{task.label} cannot draw itself (it has no "rgb_array" render mode). Plot it instead.')
     if path.suffix.lower() == ".mp4":
         import_extra("imageio_ffmpeg", "Writing an MP4", "video")
@@ -46,19 +64,58 @@ def check(path: Path, task: Task) -> Any:
 
 
 def write(policy: Any, task: Task, scenario: int, path: Path) -> None:
-    imageio, player = check(path, task), Player(policy, task)
-    stage = _environment_scene(task) if isinstance(task, EnvironmentTask) else _robot_scene(task)
-    with _offscreen(), exit_named(), stage as scene, tempfile.TemporaryDirectory() as folder:
-        stride = max(1, round(1 / (_FRAME_RATE * scene.period)))
-        seconds = stride * scene.period
-        draft = Path(folder, f"video{path.suffix.lower()}")
-        options = {"duration": 1000 * seconds, "loop": 0}
-        if draft.suffix == ".mp4":
-            options = {"fps": 1 / seconds, "macro_block_size": 2}
+    imageio = check(path, task)
+    with _filming(policy, task, scenario) as film, storage.replacing(path) as draft:
+        options = {"duration": 1000 * film.seconds, "loop": 0}
+        if path.suffix.lower() == ".mp4":
+            options = {"fps": 1 / film.seconds, "macro_block_size": 2}
         with imageio.get_writer(draft, **options) as writer:
-            for _ in itertools.islice(_instants(player, scene.simulations, scenario), 0, stride * MAX_FRAMES, stride):
-                writer.append_data(_frame(scene))
-        storage.write_atomically(path, draft.read_bytes())
+            for frame in itertools.islice(film.frames, MAX_FRAMES):
+                writer.append_data(frame)
+
+
+def clip(policy: Any, task: Task, scenario: int, seconds: float, patience: float = 10) -> tuple[bytes, int]:
+    """A small GIF of as much of an episode as can be drawn in `seconds`, and the steps that it took.
+
+    It is drawn in another process, because with no display an OpenGL driver may crash or hang. That process
+    is ended if it overruns by `patience` seconds.
+    """
+    with contextlib.closing(Pool(1, small_jobs=True)) as pool:
+        pool.send(0, _clip, copying.dumps((policy, task, scenario)), seconds, patience)
+        pool.ready()
+        try:
+            found: tuple[bytes, int] = pool.receive(0)
+        except WorkerExited:
+            raise SteepestError("The renderer crashed or hung.") from None
+        return found
+
+
+def _clip(packed: bytes, seconds: float, patience: float) -> tuple[bytes, int]:
+    from PIL import Image
+
+    silence = os.open(os.devnull, os.O_WRONLY)
+    for stream in (1, 2):
+        os.dup2(silence, stream)
+    faulthandler.dump_traceback_later(seconds + patience, exit=True, file=silence)  # Needs no help from Python.
+    images, content, end = [], io.BytesIO(), math.inf
+    with _filming(*cloudpickle.loads(packed)) as film:
+        for frame in itertools.islice(film.frames, _CLIP_FRAMES):
+            image = Image.fromarray(frame).convert("RGB").reduce(math.ceil(max(frame.shape) / _CLIP_SIZE))
+            images.append(image.quantize(64, Image.Quantize.FASTOCTREE))
+            if time.perf_counter() > (end := min(end, time.perf_counter() + seconds)):
+                break
+    images[0].save(content, "GIF", save_all=True, append_images=images[1:], duration=1000 * film.seconds, loop=0)
+    return content.getvalue(), (len(images) - 1) * film.stride
+
+
+@contextlib.contextmanager
+def _filming(policy: Any, task: Task, scenario: int) -> Iterator[Film]:
+    player = Player(policy, task)
+    stage = _environment_scene(task) if isinstance(task, EnvironmentTask) else _robot_scene(task)
+    with _offscreen(), exit_named(), stage as scene:
+        stride = max(1, round(1 / (_FRAME_RATE * scene.period)))
+        instants = itertools.islice(_instants(player, scene.simulations, scenario), 0, None, stride)
+        yield Film((_frame(scene) for _ in instants), stride, stride * scene.period)
 
 
 def _instants(player: Player, simulations: Simulations, scenario: int) -> Iterator[None]:

@@ -8,6 +8,13 @@ from steepest.reports.tables import Table, listed, percent
 Rows = Sequence[Mapping[str, Any]]
 
 _BINDING = -0.05  # Within this share of its bound.
+_MARGINS = {
+    "spectral_radius": "How fast the slowest mode decays in a step. Under 1 is stable.",
+    "peak_sensitivity": "The most that feedback amplifies a disturbance. Under 2 is usual.",
+    "gain_margin": "The factor by which the gain may change. Over 2 is usual.",
+    "phase_margin": "The lag that may be added, in degrees. Over 30 is usual.",
+    "delay_margin": "The delay that may be added: in seconds, or in steps if the task has no period.",
+}
 
 
 def table(rows: Rows, rival: str = "start") -> Table:
@@ -24,6 +31,11 @@ def table(rows: Rows, rival: str = "start") -> Table:
         ],
         f"Requirements on {rows[0]['scenarios']:,} fresh scenarios",
     )
+
+
+def margins_table(worst: Mapping[str, float]) -> Table:
+    rows = [[name.replace("_", " "), worst[name], meaning] for name, meaning in _MARGINS.items() if name in worst]
+    return Table(["margin", "worst", "meaning"], rows, "Margins of the loop around its equilibrium")
 
 
 def verdict(rows: Rows) -> str:

@@ -12,8 +12,19 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 @dataclasses.dataclass(frozen=True)
+class Link:
+    """Text that leads, on a page, to the file at a relative path."""
+
+    text: str
+    href: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclasses.dataclass(frozen=True)
 class Table:
-    """Cells are text, numbers, booleans, or None for no value."""
+    """Cells are text, links, numbers, booleans, or None for no value. The first of a row names it."""
 
     columns: Sequence[str]
     rows: Sequence[Sequence[Any]]

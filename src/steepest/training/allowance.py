@@ -17,6 +17,7 @@ from steepest.core.trees import Array
 from steepest.planning.plan import Plan
 from steepest.planning.recipe import Recipe
 from steepest.rollouts import Rollouts
+from steepest.training.behaviour import Recorder
 from steepest.training.driver import Candidate, Report
 
 SCORE_EPISODES = 10
@@ -62,12 +63,14 @@ class Allowance:
         # A vector environment steps all of its copies, however few are asked for.
         self._at_once = min(rollouts.task.max_slots, _MOST_AT_ONCE) if rollouts.path == "vector" else 1
         self.faults: list[str] = []
+        self.recorder = Recorder(recipe.task, rollouts)
         self.deadline = math.inf  # By `time.perf_counter`.
         self._pace, self._last_pace = 0.0, math.inf  # Seconds for an episode.
 
     def play(self, candidate: Candidate, scenarios: Array, purpose: Purpose = Purpose.VALIDATE) -> Episodes:
         began, measure = time.perf_counter(), purpose == Purpose.SCORE and candidate.actor.is_users
-        episodes = self.rollouts.play(candidate.actor, candidate.weights, scenarios, purpose, measure=measure)
+        play = self.recorder.play if purpose == Purpose.SCORE else self.rollouts.play
+        episodes = play(candidate.actor, candidate.weights, scenarios, purpose, measure=measure)
         pace, last = (time.perf_counter() - began) / len(scenarios), self._last_pace
         self._pace, self._last_pace = min(pace, last), pace  # One of the two may have been compiling.
         self.ledger.steps += episodes.steps

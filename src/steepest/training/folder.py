@@ -18,7 +18,7 @@ from steepest.core.trees import Array
 from steepest.policy.actors.base import Weights
 from steepest.policy.policy import FILE_NAME, Policy
 from steepest.reports import page
-from steepest.reports.run import run_page
+from steepest.reports.run import Behaviour, run_page
 from steepest.reports.tables import Table
 from steepest.training.run import Row, Run
 
@@ -101,9 +101,9 @@ class RunFolder:
         table = Table(columns, [[row.get(name) for name in columns] for row in history])
         storage.write_atomically(self.path / HISTORY, table.to_csv())
 
-    def write_result(self, record: Mapping[str, Any], run: Run) -> None:
+    def write_result(self, record: Mapping[str, Any], run: Run, shown: Behaviour) -> None:
         self.write_record(record, run.summary())
-        run_page(record, run.summary(), run.history, versions()).write(self.path / page.FILE_NAME)
+        run_page(record, run.summary(), run.history, versions(), run.facts, shown).write(self.path / page.FILE_NAME)
 
     def _begin(self, record: Mapping[str, Any], start: Policy | None) -> None:
         if start:

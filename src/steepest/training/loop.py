@@ -25,6 +25,7 @@ from steepest.rollouts import Rollouts
 from steepest.tasks.rationing import too_few
 from steepest.training import migration
 from steepest.training.allowance import Allowance
+from steepest.training.behaviour import is_worth_recording
 from steepest.training.capping import CountedRollouts, Spent
 from steepest.training.centring import centred, first_observation
 from steepest.training.conclusion import conclude
@@ -34,6 +35,7 @@ from steepest.training.folder import RunFolder, versions
 from steepest.training.interruption import interruption
 from steepest.training.run import Row, Run
 from steepest.training.schedule import Schedule
+from steepest.training.scoring import Scored
 from steepest.training.validation import Validator
 
 Callback: TypeAlias = Callable[[Row], object]
@@ -62,7 +64,9 @@ class Trainer:
         """`identity` is the task's, as first stored."""
         task, specification, self._counted = recipe.task, recipe.specification, None
         if plan.episodes or (task.is_deterministic and rollouts.path != "compiled"):
-            records = bool(specification.needs_episodes or specification.asked)
+            records = bool(specification.needs_episodes or specification.asked) or is_worth_recording(
+                task, plan.episodes
+            )
             rollouts = CountedRollouts(rollouts, plan.episodes or ENDLESS, task.is_deterministic, records)
             rollouts.charge(task.trials)
             self._counted = rollouts if plan.episodes else None
@@ -91,6 +95,7 @@ class Trainer:
         progress, validator, allowance = self._progress, self._validator, self._allowance
         if self._plan.seconds:
             allowance.deadline = self._began + self._plan.seconds - progress.seconds - _WRITING_SECONDS * bool(folder)
+        allowance.recorder.is_on = bool(folder)
         if on_start:
             on_start(self._plan.describe(self._recipe), self._plan.budget)
         with interruption() as interrupted:
@@ -123,16 +128,24 @@ class Trainer:
                 folder.saved = None
                 self._save(folder)
             self._keep_back(0)
-            run = self._result("target" if validator.is_confirmed else stopped or "interrupted", folder)
+            run, scored = self._result("target" if validator.is_confirmed else stopped or "interrupted", folder)
             if folder and self._counted:  # The score's episodes count in a resume too.
                 self._save(folder)
-            if folder:
-                run.policy.save(folder.path / FILE_NAME)
-                try:
-                    folder.write_result(self.record, run)
-                except SteepestError as error:  # The policy is safe, and its score must not be lost with the report.
-                    run.notes.append(f"{error} A resume writes it again.")
-            return run
+            return self._write(folder, run, scored) if folder else run
+
+    def _write(self, folder: RunFolder, run: Run, score: Scored) -> Run:
+        run.policy.save(folder.path / FILE_NAME)
+        scenarios, given = self._validator.scorer.scenarios(len(score.returns)), self._recipe.policy
+        start = given.weights if isinstance(given, Policy) else None
+        shown = self._allowance.recorder.show(
+            run, score, scenarios, start, self._allowance.deadline - time.perf_counter()
+        )
+        run = dataclasses.replace(run, evaluation_steps=run.evaluation_steps + shown.steps)
+        try:
+            folder.write_result(self.record, run, shown)
+        except SteepestError as error:  # The policy is safe, and its score must not be lost with the report.
+            run.notes.append(f"{error} A resume writes it again.")
+        return run
 
     def _is_late(self) -> bool:
         """Whether another iteration would leave too little time to close. One of the last two may have compiled."""
@@ -213,7 +226,7 @@ class Trainer:
         observed = self._validator.scorer.tries.observed
         return Policy(candidate.actor, candidate.weights, self._about | ({"observed": observed} if observed else {}))
 
-    def _result(self, stopped: str, folder: RunFolder | None) -> Run:
+    def _result(self, stopped: str, folder: RunFolder | None) -> tuple[Run, Scored]:
         recipe, progress, best = self._recipe, self._progress, self._validator.best
         assert best is not None
         has_failed = any(row["failures"] for row in self.history)
@@ -256,7 +269,7 @@ class Trainer:
             requirements=found.requirements,
             margins=found.margins,
             episodes_played=self._counted.played if self._counted else None,
-        )
+        ), score
 
     def _save(self, folder: RunFolder) -> None:
         validation, best = self._validator.snapshot()

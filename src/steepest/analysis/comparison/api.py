@@ -1,7 +1,6 @@
 """`compare`."""
 
 import contextlib
-import dataclasses
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -63,7 +62,8 @@ def compare(
 
     Args:
         methods: Each a name, a variant such as "ppo:policy=linear,epochs=4", a settings object, or a pair of one
-            of those and a policy. By default a natural gradient, PPO, ARS, CMA-ES and nominal control if it applies.
+            of those and a policy. By default "auto", a natural gradient, PPO, ARS, CMA-ES, and nominal control or
+            back-propagation where they apply.
         seeds: How many: each run trains as `train` does with seed 0, 1, ...
         steps: Every run's budget, which it spends whole. By default 500 episodes' worth, within 50,000 to 500,000.
         target: The return to count steps and seconds to. By default it lies 10% short of the best entry's.
@@ -87,14 +87,8 @@ def compare(
     entries = None if methods is None else entries_for(methods)
     resolved = _resolve_all(tasks, env_args)
     specifications = {label: specify(task, None, require, objective) for label, task in resolved.items()}
-    asked["wanted"] = next(
-        (
-            {"require": own.asked, "objective": own.objective.share}
-            for own in specifications.values()
-            if own.needs_search
-        ),
-        {},
-    )
+    searched = [own for own in specifications.values() if own.needs_search]
+    asked["wanted"] = {"require": searched[0].asked, "objective": searched[0].objective.share} if searched else {}
     with stop_signals(), contextlib.nullcontext() if out is None else ComparisonFolder(Path(out)) as folder:
         terms, runnable = _agree(resolved, entries, seeds, asked, folder)
         levels = {label: _levels(references, label, resolved[label], own) for label, own in terms.tasks.items()}
@@ -111,17 +105,22 @@ def compare(
             _suits_gpu(specifications[label], entry, terms.tasks[label].steps, label)
             for (label, _), (_, entry) in groups.items()
         ]
-        with open_workers(groups, min(cores, total), cluster, not any(on_gpu), bool(folder)) as pool:
-            _measure_untrained(pool, todo, terms)
+        with open_workers(groups, min(cores, total), cluster, not any(on_gpu), bool(folder)) as do:
+            _measure_untrained(do, todo, terms)
             if folder:
-                folder.write(TERMS, dataclasses.asdict(terms))
-            for job, result in pool.map(jobs.run, todo):
-                outcome, policy = (Outcome(str(result)), None) if isinstance(result, Died) else result
-                if folder and policy:
-                    folder.write_outcome(job.key, outcome, policy)
-                outcomes[job.key] = outcome
-                if callback:
-                    callback(job.key, outcome, len(outcomes), total)
+                folder.begin(terms)
+            try:
+                for job, result in do(jobs.run, todo):
+                    outcome, policy = (Outcome(str(result)), None) if isinstance(result, Died) else result
+                    if folder and policy:
+                        folder.write_outcome(job.key, outcome, policy)
+                    outcomes[job.key] = outcome
+                    if callback:
+                        callback(job.key, outcome, len(outcomes), total)
+            except KeyboardInterrupt:
+                if folder:
+                    report.write_unfinished(terms, outcomes, folder)
+                raise
         in_order = {key: outcomes[key] for key in terms.runs()}
         comparison = Comparison(terms, in_order, levels, margin, folder.path if folder else None)
         if folder:
@@ -146,7 +145,7 @@ def _agree(
     """The terms asked for, joined with the folder's; and every entry that can be run."""
     if not tasks or entries == []:
         raise SteepestError("A comparison needs at least one task and one method.")
-    runnable = {entry.label: entry for entry in entries or default_entries(list(tasks.values()))}
+    runnable = {entry.label: entry for entry in entries or default_entries(list(tasks.values()), bool(asked["wanted"]))}
     by_task = {
         label: fresh_task_terms(task, asked["steps"], asked["episodes"], bool(folder)) for label, task in tasks.items()
     }
@@ -192,15 +191,8 @@ def _reference_label(reference: Any) -> str:
 
 def _job(key: Key, terms: Terms, threads: int, folder: ComparisonFolder | None) -> Job:
     own = terms.tasks[key.task]
-    return Job(
-        key,
-        own.steps,
-        own.episodes,
-        own.validate_every,
-        threads,
-        folder.run_folder(key).resolve() if folder else None,
-        terms.wanted,
-    )
+    out = folder.run_folder(key).resolve() if folder else None
+    return Job(key, own.steps, own.episodes, own.validate_every, threads, out, terms.wanted)
 
 
 def _suits_gpu(wanted: Specification, entry: Entry, steps: int, label: str) -> bool:
@@ -215,7 +207,7 @@ def _suits_gpu(wanted: Specification, entry: Entry, steps: int, label: str) -> b
         return False
 
 
-def _measure_untrained(pool: Workers, todo: Sequence[Job], terms: Terms) -> None:
+def _measure_untrained(do: Workers, todo: Sequence[Job], terms: Terms) -> None:
     unmeasured = {job.key.task: job for job in todo if terms.tasks[job.key.task].untrained is None}
-    for job, level in pool.map(jobs.untrained, list(unmeasured.values())):
+    for job, level in do(jobs.untrained, list(unmeasured.values())):
         terms.tasks[job.key.task].untrained = None if isinstance(level, Died) else level

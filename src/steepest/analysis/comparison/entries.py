@@ -1,6 +1,7 @@
 """The contestants: each a method's settings and a policy, under a label."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -38,15 +39,17 @@ def entries_for(methods: Any) -> list[Entry]:
     return [Entry(label, *_method_and_policy(value)) for label, value in named.items()]
 
 
-def default_entries(tasks: Sequence[Task]) -> list[Entry]:
-    """A natural gradient, PPO, linear random search, CMA-ES and, where they apply, nominal control or bptt."""
+def default_entries(tasks: Sequence[Task], needs_search: bool = False) -> list[Entry]:
+    """What `train` would choose; then the usual policy gradients and searches, and whatever uses a model."""
     if all(hasattr(task, "design") for task in tasks):  # On a Loop, the question is which kind of controller.
         network = shapes.MLP(history=4)
         return entries_for({"pid": ("auto", "pid"), "lqg": ("nominal", "lqg"), "network": ("auto", network)})
+    if needs_search:
+        return entries_for(["auto", "ars", "cma"])
     if all(isinstance(task, LinearSystem) for task in tasks):
-        return entries_for(["npg", "ppo", "ars", "cma", "nominal"])
+        return entries_for(["auto", "npg", "ppo", "ars", "cma", "nominal"])
     plants = (isinstance(t, Plant) and suits_gradients(t.fastest(), network_for(shapes.MLP(), t)) for t in tasks)
-    return entries_for(["trpo", "ppo", "ars", "cma", *["bptt"] * all(plants)])
+    return entries_for(["auto", "trpo", "ppo", "ars", "cma", *["bptt"] * all(plants)])
 
 
 def stored_entry(label: str, stored: Mapping[str, Any], given: Entry | None) -> Entry | None:
@@ -77,7 +80,7 @@ def _method_and_policy(value: Any) -> tuple[Method, PolicyLike]:
     if not isinstance(value, str):
         return settings_for(value), None
     name, _, variant = value.partition(":")
-    pairs = variant.split(",") if variant else []
+    pairs = re.split(r",(?!\s*(?:\d|history=|hidden=))", variant) if variant else []  # Those go on with a policy.
     texts = dict(split_pair(pair, f"Each setting in {value!r} must be KEY=VALUE") for pair in pairs)
     policy = texts.pop("policy", None)
     return settings_for(name.strip(), {key: parse_value(text) for key, text in texts.items()}), policy

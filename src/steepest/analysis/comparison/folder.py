@@ -15,7 +15,9 @@ from steepest.core import storage
 from steepest.core.errors import SteepestError
 from steepest.policy.policy import FILE_NAME as POLICY
 from steepest.policy.policy import Policy
+from steepest.reports import charts
 from steepest.reports.page import FILE_NAME as PAGE
+from steepest.reports.page import LIBRARY
 from steepest.training.folder import LOCK, RECORD, locked
 
 TERMS, OUTCOME = "terms.json", "outcome.json"
@@ -31,7 +33,7 @@ class ComparisonFolder:
     def __enter__(self) -> Self:
         if self.path.exists() and not self.path.is_dir():
             raise SteepestError(f"{self.path} is a file; a comparison needs a folder.")
-        for name in (RESULTS, SUMMARY, RUNS, CURVES, PAGE, RECORD, "seeds"):
+        for name in (RESULTS, SUMMARY, RUNS, CURVES, PAGE, LIBRARY, RECORD, "seeds"):
             if (self.path / name).exists() and not (self.path / TERMS).exists():
                 raise SteepestError(f"{self.path} holds a {name} that is not a comparison's. Choose another folder.")
         self._is_new = not self.path.exists()
@@ -53,8 +55,12 @@ class ComparisonFolder:
     def write(self, name: str | Path, content: Mapping[str, Any]) -> None:
         storage.write_atomically(self.path / name, json.dumps(storage.stamp("comparison") | dict(content)) + "\n")
 
+    def begin(self, terms: Terms) -> None:
+        self.write(TERMS, dataclasses.asdict(terms))
+        storage.write_atomically(self.path / LIBRARY, charts.library())
+
     def run_folder(self, key: Key) -> Path:
-        return self.path / _relative(key)
+        return self.path / relative(key)
 
     def has_begun(self, key: Key) -> bool:
         return self.run_folder(key).exists()
@@ -74,10 +80,11 @@ class ComparisonFolder:
         with storage.writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
         policy.save(folder / POLICY)  # A cluster's worker cannot.
-        self.write(_relative(key) / OUTCOME, {"outcome": dataclasses.asdict(outcome)})
+        self.write(relative(key) / OUTCOME, {"outcome": dataclasses.asdict(outcome)})
 
 
-def _relative(key: Key) -> Path:
+def relative(key: Key) -> Path:
+    """A run's folder, from its comparison's."""
     return Path("seeds", _folder_name(key.task), _folder_name(key.entry), str(key.seed))
 
 

@@ -89,6 +89,8 @@ class Outcome:
     cautions: list[str] = dataclasses.field(default_factory=list)  # The task's notes on the episodes that scored it.
     stages: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Of its plan.
     breach: int = 0  # The delivered policy's worst: 2 if it is unstable, and 1 more if it breaks a requirement.
+    chosen: str = ""  # The method whose policy was delivered.
+    success_rate: float | None = None
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any], episodes: int) -> Self:
@@ -113,6 +115,8 @@ class Outcome:
             cautions=list(map(str, stored.get("cautions", ()))),
             stages=[{"method": str(s["method"]), "settings": dict(s["settings"])} for s in stored.get("stages", ())],
             breach=int(stored.get("breach", 0)),
+            chosen=str(stored.get("chosen", "")),
+            success_rate=None if stored.get("success_rate") is None else float(_finite(stored["success_rate"])),
         )
 
 
@@ -165,6 +169,8 @@ def _run(task: Task, entry: Entry, job: Job) -> tuple[Outcome, Policy]:
         notes=trained.notes,
         cautions=task.fastest(False).notes(Scores._make(map(np.array, delivered))) + [caution] * bool(breach),
         breach=breach,
+        chosen=trained.chosen,
+        success_rate=played.success_rate,
         versions=versions(),
         stages=[{name: stage[name] for name in ("method", "settings")} for stage in trained.plan["stages"]],
     )

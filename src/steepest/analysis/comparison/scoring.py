@@ -7,10 +7,11 @@ import numpy as np
 
 from steepest.analysis.comparison.jobs import Outcome, Scores
 from steepest.core import objective
-from steepest.core.statistics import iqm
+from steepest.core.statistics import iqm, middle_half
 from steepest.core.trees import Array
 
 DEFAULT_TARGET_SCORE = 0.9
+_LEVELS = 200  # Of a curve.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +99,30 @@ def arrival(curve: Array, target: float) -> Array:
     """(steps, seconds) at which the curve first reaches the target; inf if it never does."""
     reached = curve[curve[:, 2] >= target]
     return reached[0, :2] if len(reached) else np.full(2, np.inf)
+
+
+def median_curve(board: Board, entry: int, column: int, end: float) -> tuple[Array, Array, Array, Array]:
+    """The median steps or seconds (`column`) in which an entry's seeds reach each return; the returns; and a band.
+
+    The median is taken along the cost, as the board's arrivals are, so that the two agree. It is held until `end`.
+    """
+    curves, misses = board.curves[entry], ~np.isfinite(board.steps[entry])
+    seen = np.concatenate([curve[:, 2] for curve in curves])
+    levels = np.union1d(np.quantile(seen, np.linspace(0, 1, _LEVELS), method="nearest"), board.target)
+    bests = [np.maximum.accumulate(curve[:, 2]) for curve in curves]
+    costs = np.array(
+        [np.append(c[:, column], np.inf)[np.searchsorted(b, levels)] for c, b in zip(curves, bests, strict=True)]
+    )
+    costs[np.ix_(misses, levels >= board.target)] = np.inf
+    x = np.median(costs, axis=0)
+    is_corner = x < np.append(x[1:], np.inf)  # The highest return at each cost.
+    x, y = x[is_corner], levels[is_corner]
+    x, y = np.append(x, np.maximum(x[-1:], end)), np.append(y, y[-1:])
+    held = [
+        np.append(-np.inf, b)[np.searchsorted(c[:, column], x, "right")] for c, b in zip(curves, bests, strict=True)
+    ]
+    low, high = middle_half(np.transpose(held))[:, [0, -1]].T
+    return x, y, np.minimum(low, y), np.maximum(high, y)
 
 
 def speed(costs: Array, longest: float) -> Array:

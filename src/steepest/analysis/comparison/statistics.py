@@ -28,8 +28,8 @@ def welch(scores: Array) -> tuple[Array, Array, Array]:
     return mean[..., :, None] - mean[..., None, :], np.sqrt(total), freedom
 
 
-def p_values(scores: Array) -> Array:
-    """For each pair of entries, of their being equal, corrected for the number of pairs.
+def p_values(scores: Array, looks: int = 1) -> Array:
+    """For each pair of entries, of their being equal, corrected for the number of pairs and of such `looks`.
 
     It is the larger of two. Welch's test with Holm's correction allows for unequal spreads, but is fooled where
     runs either succeed or fail. A permutation test of the largest t is exact there. Six runs have too few
@@ -41,7 +41,7 @@ def p_values(scores: Array) -> Array:
         return p
     difference, error, freedom = welch(scores)
     t, pairs = np.abs(difference) / error, np.triu_indices(entries, 1)
-    p[pairs] = holm(2 * special.stdtr(freedom, -t)[pairs])
+    p[pairs] = np.minimum(looks * holm(2 * special.stdtr(freedom, -t)[pairs]), 1)
     if scores.size > 2 * MIN_SEEDS:
         as_large = _largest_t_when_shuffled(scores)[:, None] >= t[pairs] * (1 - 1e-9)
         p[pairs] = np.maximum(p[pairs], (1 + as_large.sum(0)) / (1 + _PERMUTATIONS))

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import cloudpickle
 
@@ -17,15 +17,13 @@ from steepest.tasks.gym import global_random
 Function: TypeAlias = Callable[[Task, Entry, Job], Any]
 Group: TypeAlias = tuple[str, str]
 """The labels of a task and an entry. A group's jobs differ only in their seed."""
+Results: TypeAlias = Iterator[tuple[Job, Any]]
+Workers: TypeAlias = Callable[[Function, Sequence[Job]], Results]
+"""Gives each job with its result, as they finish."""
 
 
 class Died(str):
     """Stands for the result of a job that ended its worker's process, and says how."""
-
-
-class Workers(Protocol):
-    def map(self, function: Function, jobs: Sequence[Job]) -> Iterator[tuple[Job, Any]]:
-        """Each job with its result, as they finish."""
 
 
 @contextlib.contextmanager
@@ -35,17 +33,17 @@ def open_workers(
     """With `small_jobs`, none suits a GPU, and local workers do not start one. Only stored runs need an identity."""
     can_spread = count > 1 and all(dask.is_portable(*pair) for pair in groups.values())
     if not groups or (cluster is None and not can_spread):
-        yield _ThisProcess(groups)
+        yield lambda function, jobs: ((job, function(*groups[job.key[:2]], job)) for job in jobs)
         return
     packed = {
         group: dask.pack(task, entry, task.identity() if are_stored else {}) for group, (task, entry) in groups.items()
     }
     if cluster is None:
         with contextlib.closing(Pool(count, small_jobs)) as pool:
-            yield _Processes(packed, pool)
+            yield functools.partial(_in_processes, packed, pool)
     else:
         with dask.connected(cluster) as client:
-            yield _Cluster(packed, client)
+            yield functools.partial(_on_cluster, packed, client)
 
 
 def next_job(waiting: Sequence[Job], own: set[Group], others: set[Group]) -> Job:
@@ -53,65 +51,46 @@ def next_job(waiting: Sequence[Job], own: set[Group], others: set[Group]) -> Job
     return min(waiting, key=lambda job: (job.key[:2] not in own, job.key[:2] in others))
 
 
-class _ThisProcess:
-    def __init__(self, groups: Mapping[Group, tuple[Task, Entry]]) -> None:
-        self._groups = groups
-
-    def map(self, function: Function, jobs: Sequence[Job]) -> Iterator[tuple[Job, Any]]:
-        for job in jobs:
-            yield job, function(*self._groups[job.key[:2]], job)
-
-
-class _Processes:
+def _in_processes(packed: Mapping[Group, bytes], pool: Pool, function: Function, jobs: Sequence[Job]) -> Results:
     """A worker has one job at a time, so that a crash is charged to the job that caused it."""
-
-    def __init__(self, packed: Mapping[Group, bytes], pool: Pool) -> None:
-        self._packed, self._pool = packed, pool
-
-    def map(self, function: Function, jobs: Sequence[Job]) -> Iterator[tuple[Job, Any]]:
-        waiting, idle = list(jobs), list(range(len(self._pool)))
-        met: list[set[Group]] = [set() for _ in idle]
-        running: dict[int, Job] = {}
-        while waiting or running:
-            while waiting and idle:
-                worker = idle.pop(0)
-                job = next_job(waiting, met[worker], set().union(*met[:worker], *met[worker + 1 :]))
-                waiting.remove(job)
-                met[worker].add(job.key[:2])
-                running[worker] = job
-                self._pool.send(worker, _call, function, self._packed[job.key[:2]], job)
-            done = self._pool.ready()
-            assert done is not None
-            idle.append(done)
-            try:
-                result = cloudpickle.loads(self._pool.receive(done))
-            except WorkerExited as error:
-                result = Died(f"The run ended its worker process; exit code {error.code}.")
-                self._pool.replace(done)
-            yield running.pop(done), result
-
-
-class _Cluster:
-    def __init__(self, packed: Mapping[Group, bytes], client: Any) -> None:
-        self._packed, self._client = packed, client
-
-    def map(self, function: Function, jobs: Sequence[Job]) -> Iterator[tuple[Job, Any]]:
-        from distributed import KilledWorker, as_completed
-
-        client = self._client
-        running = {client.submit(_call, function, self._packed[job.key[:2]], job, pure=False): job for job in jobs}
+    waiting, idle = list(jobs), list(range(len(pool)))
+    met: list[set[Group]] = [set() for _ in idle]
+    running: dict[int, Job] = {}
+    while waiting or running:
+        while waiting and idle:
+            worker = idle.pop(0)
+            job = next_job(waiting, met[worker], set().union(*met[:worker], *met[worker + 1 :]))
+            waiting.remove(job)
+            met[worker].add(job.key[:2])
+            running[worker] = job
+            pool.send(worker, _call, function, packed[job.key[:2]], job)
+        done = pool.ready()
+        assert done is not None
+        idle.append(done)
         try:
-            for future in as_completed(list(running), loop=client.loop):
-                try:
-                    with dask.lost_scheduler_named():
-                        result = cloudpickle.loads(future.result())
-                except KilledWorker:
-                    result = Died("The run ended every worker that the cluster tried it on.")
-                future.release()
-                yield running.pop(future), result
-        finally:
-            for future in running:
-                future.release()
+            result = cloudpickle.loads(pool.receive(done))
+        except WorkerExited as error:
+            result = Died(f"The run ended its worker process; exit code {error.code}.")
+            pool.replace(done)
+        yield running.pop(done), result
+
+
+def _on_cluster(packed: Mapping[Group, bytes], client: Any, function: Function, jobs: Sequence[Job]) -> Results:
+    from distributed import KilledWorker, as_completed
+
+    running = {client.submit(_call, function, packed[job.key[:2]], job, pure=False): job for job in jobs}
+    try:
+        for future in as_completed(list(running), loop=client.loop):
+            try:
+                with dask.lost_scheduler_named():
+                    result = cloudpickle.loads(future.result())
+            except KilledWorker:
+                result = Died("The run ended every worker that the cluster tried it on.")
+            future.release()
+            yield running.pop(future), result
+    finally:
+        for future in running:
+            future.release()
 
 
 @functools.lru_cache(maxsize=32)

@@ -57,9 +57,13 @@ def gradients(
     seed, path = checked_seed(seed), None if out is None else Path(out)
     if path:
         files.claim(path)
-    resolved = resolve(task, env_args)
+    resolved = resolve(task, env_args, policy)
     given = start.interpret(policy, resolved) or Linear()
-    begun = start.warm(given) if isinstance(given, Policy) else start.fresh(given, resolved, seed)
+    begun = (
+        start.warm(given)
+        if isinstance(given, Policy)
+        else start.fresh(given, resolved, seed, start.starting_units(resolved))
+    )
     _check_size(begun.actor, resolved.horizon)
     weights, gamma = _as_a_learner(begun, resolved, _noise("action_std", action_std))
     sigma = _noise("sigma", sigma) or filled(ES(), resolved, begun).sigma

@@ -1,29 +1,43 @@
 """A study's folder: a page, and its data as CSV and JSON."""
 
+import dataclasses
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from steepest.analysis.gradients import wording
-from steepest.analysis.gradients.measuring import Reference
+from steepest.analysis.gradients.measuring import Measured
 from steepest.analysis.gradients.result import Study
-from steepest.analysis.gradients.subject import MEANINGS
+from steepest.analysis.gradients.subject import NOISY, PATHWISE, PLAIN, SMOOTHED
 from steepest.core import storage
 from steepest.core.errors import SteepestError
 from steepest.reports.charts import Chart, Series
 from steepest.reports.page import FILE_NAME, Page, Section
-from steepest.reports.tables import Table
+from steepest.reports.tables import Link, Table
 from steepest.training.folder import versions
 
 RECORD, TABLE = "gradients.json", "gradients.csv"
 
-_HOW_TO_READ = (
-    "Steps to 45° is the number of simulator steps at which an estimate's cosine to the reference reaches 0.71. "
-    "For an unbiased estimator, that is where its noise is as long as the gradient.",
-    "Variance is summed over the parameters. Ranks and ARS give a direction with no scale, so they have none.",
-    "Cosines are corrected for the noise of a sampled reference, but not for the bias of finite differences.",
+_FAMILIES = {
+    NOISY: "These weight each action's score, ∇ log π, by the whole return or by the return to go, which is what "
+    "followed it. A baseline is subtracted to cut the noise: a constant, one for each step, or a value function. "
+    "GAE (generalised advantage estimation) trusts that function more. γ discounts later rewards, and γᵗ later steps. "
+    "Their objective is the expected return with noise on the actions.",
+    SMOOTHED: "ES (an evolution strategy) weights each random change of the parameters by its return, less a baseline: "
+    "the unchanged policy's return f(μ), or the others' mean. Antithetic pairs try each change in both directions. "
+    "Ranks replace the returns by their order, and ARS (augmented random search) keeps the best pairs, so these have "
+    "no scale. Their objective is the expected return over such changes.",
+    PLAIN: "Finite differences move each parameter up and down in turn, so one estimate takes two episodes for each. "
+    "Their objective is the return of the policy as it is delivered.",
+    PATHWISE: "Back-propagation differentiates the plant's own equations. Its objective is the return, except that it "
+    "misses jumps and any change in when an episode ends.",
+}
+_CAPTION = (
+    "A line follows from an estimator's mean and variance, and reaches 45° at the steps in its table. "
+    "The point is the cosine that was measured. The legend lists the cheapest first."
 )
 
 
@@ -49,33 +63,37 @@ def write(study: Study, path: Path) -> None:
 
 
 def page(study: Study) -> Page:
-    charts = [chart for reference in study.references if (chart := _chart(reference, study.batch)).series]
-    sections = [Section("Direction against steps", charts=charts)] if charts else []
-    for each in study.references:
-        meaning = f"The {each.objective} is {MEANINGS[each.objective]}. {wording.describe(each)}"
-        text, table = [meaning, wording.legend(study.batch)], wording.table(each, study.batch)
-        sections.append(Section(wording.FAMILIES[each.objective], text, tables=[table]))
+    terms, best = wording.legend(study.batch), [each.judged[0] for each in study.families]
+    chart = _chart("Direction against steps", best, study.batch)
+    table = wording.table(best, study.batch)
+    sections = [Section("The cheapest of each kind", terms.splitlines(), chart, [table])]
+    for each in study.families:
+        heading, table = wording.FAMILIES[each.objective], wording.table(each.judged, study.batch)
+        text = [_FAMILIES[each.objective], wording.describe(each)]
+        charts = _chart(heading, each.judged, study.batch) if len(each.judged) > 1 else []
+        sections.append(Section(heading, text, charts, [dataclasses.replace(table, caption=terms)]))
     pairs = [[a, b, wording.show_cosine(cosine)] for a, b, cosine in study.agreements()]
     if pairs:
         sections.append(Section("Do the objectives agree?", tables=[Table(["gradient of", "and of", "cosine"], pairs)]))
     settings = {name.replace("_", " "): value for name, value in study.settings.items()}
     tables = [Table.of_pairs(settings | {"all steps simulated": study.total_steps}), Table.of_pairs(versions())]
-    sections += [
-        Section("How to read this", _HOW_TO_READ),
-        Section("Settings and versions", tables=tables, folded=True),
-    ]
-    return Page(wording.title(study.settings), study.answer, sections)
+    sections.append(Section("Settings and versions", tables=tables, folded=True))
+    links = [Link("Every estimator (CSV)", TABLE), Link("Everything (JSON)", RECORD)]
+    return Page(wording.title(study.settings), study.answer, sections, links)
 
 
-def _chart(reference: Reference, batch: int) -> Chart:
-    steps, series = np.geomspace(batch / 100, batch * 1000, 60), []
-    for colour, each in enumerate(reference.judged):
-        curve, cosine = each.quality.cosine_after(steps), each.quality.cosine
+def _chart(title: str, estimators: Sequence[Measured], batch: int) -> list[Chart]:
+    """None where no cosine is known. The steps span every crossing that a table gives."""
+    crossings, series = [each.rank[0] for each in estimators if np.isfinite(each.rank[0])], []
+    low, high = min([batch, *crossings]) / 10, max([batch, *crossings]) * 10
+    for look, each in enumerate(estimators):
+        steps = np.unique(np.append(np.geomspace(low, high, 60), crossings).clip(min=each.fewest_steps))
+        name, curve, cosine = each.estimator.name, each.quality.cosine_after(steps), each.quality.cosine
         if curve is not None and cosine:
-            name, unbiased = each.estimator.name, each.estimator.unbiased
-            series.append(Series(name, steps, curve, style="line" if unbiased else "dashed", colour=colour))
-            series.append(Series("", [batch], [cosine.value], [cosine.low], [cosine.high], "points", colour))
-    caption = "Points are measured; lines follow from each estimator's mean and variance. Dashed ones are biased."
-    levels = [("45°", 0.5**0.5)]
-    labels = (wording.FAMILIES[reference.objective], "simulator steps", "cosine to the reference")
-    return Chart(*labels, series, log_x=True, levels=levels, y_range=(-0.2, 1.0), caption=caption)
+            if not each.estimator.divisible:  # Fewer steps give no estimate at all.
+                steps, curve = np.append(steps[0], steps), np.append(0, curve)
+            series.append(Series(name, steps, curve, look=look))
+            series.append(Series(name, [batch], [cosine.value], [cosine.low], [cosine.high], "points", look))
+    axes, levels = ("simulator steps", "cosine to the true gradient"), [("45°", 0.5**0.5)]
+    chart = Chart(title, *axes, series, log_x=True, levels=levels, y_range=(-0.1, 1.05), caption=_CAPTION)
+    return [chart] if series else []

@@ -1,5 +1,7 @@
 """Gathering every estimator's sample, and the reference that each is judged against."""
 
+import math
+import sys
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -28,10 +30,20 @@ class Measured(NamedTuple):
         return self.sample.mean
 
     @property
+    def fewest_steps(self) -> float:
+        return 1.0 if self.estimator.divisible else self.sample.group_steps
+
+    @property
     def steps_needed(self) -> Interval | None:
         """To come within 45° of the reference."""
-        least = 1.0 if self.estimator.divisible else self.sample.group_steps
-        return self.quality.steps and self.quality.steps.map(lambda steps: max(steps, least))
+        return self.quality.steps and self.quality.steps.map(lambda steps: max(steps, self.fewest_steps))
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """The cheapest first; then those with only a lower bound, those that never arrive, and the unknown."""
+        if (steps := self.steps_needed) is None:
+            return math.inf, math.inf
+        return steps.value if math.isfinite(steps.high) else math.inf, min(steps.low, sys.float_info.max)
 
 
 class Reference(NamedTuple):
@@ -40,7 +52,7 @@ class Reference(NamedTuple):
     objective: str
     kind: Literal["exact", "averaged", "sampled"]
     sample: Sample
-    judged: list[Measured]  # The estimators that are measured against it.
+    judged: list[Measured]  # The estimators that are measured against it, the cheapest first.
 
     @property
     def gradient(self) -> Array:
@@ -94,6 +106,7 @@ def measure(
                 else:
                     found = quality(sample, truth, estimator.unbiased)
                     reference.judged.append(Measured(estimator, found, sample, flat))
+        reference.judged.sort(key=lambda each: each.rank)
     if budget.steps < budget.differences_need:
         notes.append(
             f"Finite differences are left out: one estimate takes {2 * subject.size:,} episodes, so measuring "

@@ -37,19 +37,25 @@ class Study:
 
     def __str__(self) -> str:
         parts = [f"{wording.title(self.settings)}\n{wording.legend(self.batch)}"]
-        for each in self.references:
-            table = wording.table(each, self.batch)
+        for each in self.families:
+            table = wording.table(each.judged, self.batch)
             text = Table(table.columns, [list(map(_spelt, row)) for row in table.rows]).to_text()
             parts.append(f"{wording.FAMILIES[each.objective]}. {wording.describe(each)}\n{text}")
         return "\n\n".join([*parts, _spelt("\n".join(self.answer))])
 
     @property
     def estimators(self) -> list[Measured]:
-        return [measured for reference in self.references for measured in reference.judged]
+        """The cheapest first."""
+        return sorted((each for reference in self.references for each in reference.judged), key=lambda each: each.rank)
+
+    @property
+    def families(self) -> list[Reference]:
+        """The references that have estimators, in the order of their cheapest."""
+        return sorted((each for each in self.references if each.judged), key=lambda each: each.judged[0].rank)
 
     @functools.cached_property
     def answer(self) -> list[str]:
-        return [*wording.answer(self.references, self.agreements(), self.batch), *self.notes]
+        return [*wording.answer(self.estimators, self.families, self.agreements(), self.batch), *self.notes]
 
     @property
     def rows(self) -> list[dict[str, Any]]:

@@ -17,13 +17,6 @@ SMOOTHED = "smoothed return"
 PLAIN = "return"
 PATHWISE = "return between jumps"
 
-MEANINGS = {
-    NOISY: "the expected return with exploration noise on the actions",
-    SMOOTHED: "the expected return over Gaussian perturbations of the parameters",
-    PLAIN: "the expected return of the policy as it is delivered, with no exploration",
-    PATHWISE: "the same as the return, except that its gradient misses jumps and any change in when an episode ends",
-}
-
 
 @dataclasses.dataclass
 class Totals:

@@ -21,9 +21,11 @@ _SURPRISE = 0.1  # By which a measured cosine must beat the one that the varianc
 
 
 def answer(
-    references: Sequence[Reference], agreements: Sequence[tuple[str, str, Interval | None]], batch: int
+    estimators: Sequence[Measured],
+    references: Sequence[Reference],
+    agreements: Sequence[tuple[str, str, Interval | None]],
+    batch: int,
 ) -> Iterator[str]:
-    estimators = [each for reference in references for each in reference.judged]
     yield _best(estimators)
     for reference in references:
         if sentences := list(_about_family(reference)):
@@ -39,7 +41,7 @@ def answer(
         )
 
 
-def table(reference: Reference, batch: int) -> Table:
+def table(estimators: Sequence[Measured], batch: int) -> Table:
     rows = [
         [
             each.estimator.name,
@@ -48,7 +50,7 @@ def table(reference: Reference, batch: int) -> Table:
             f"{each.quality.noise.value / batch:.3g}" if each.estimator.scaled else "no scale",
             each.estimator.objective,
         ]
-        for each in reference.judged
+        for each in estimators
     ]
     return Table(["estimator", "steps to 45°", "cosine", "variance", "gradient of"], rows)
 
@@ -58,7 +60,11 @@ def title(settings: Mapping[str, Any]) -> str:
 
 
 def legend(batch: int) -> str:
-    return f"Cosine and variance are of one estimate from {batch:,} steps. Brackets hold 95% intervals."
+    return (
+        "Steps to 45°: the simulator steps that bring an estimate within 45° of the true gradient; fewer is better.\n"
+        f"Cosine (1 is the true direction) and variance are of one estimate from {batch:,} steps. "
+        "Brackets hold 95% intervals."
+    )
 
 
 def describe(reference: Reference) -> str:
@@ -91,21 +97,20 @@ def show_steps(steps: Interval | None) -> str:
 
 
 def _best(estimators: Sequence[Measured]) -> str:
-    """Estimators are separated only when their intervals do not overlap."""
+    """Of estimators in order. They are separated only when their intervals do not overlap."""
     if all(each.flat for each in estimators):
         return "No exploration changed the return in these episodes, so no estimator had anything to follow."
-    needs = {each.estimator.name: each.steps_needed for each in estimators}
-    known = {name: steps for name, steps in needs.items() if steps and math.isfinite(steps.high)}
-    if not known:
+    best, steps = estimators[0].estimator.name, estimators[0].steps_needed
+    if not (steps and math.isfinite(steps.high)):
         return "The data cannot tell how many steps any estimator needs. Give the study more steps."
-    best, steps = min(known.items(), key=lambda item: item[1].value)
-    rivals = [name for name, other in needs.items() if name != best and (not other or other.low <= steps.high)]
+    rivals = [
+        each.estimator.name for each in estimators[1:] if not each.steps_needed or each.steps_needed.low <= steps.high
+    ]
     text = (
         f"The cheapest useful direction {'seems to come' if rivals else 'comes'} from “{best}”: by its mean and "
         f"variance, it gets within 45° of its reference in {show_steps(steps)} steps."
     )
-    least = next(each.sample.group_steps for each in estimators if each.estimator.name == best)
-    if steps.value < least:
+    if steps.value < (least := estimators[0].sample.group_steps):
         text += f" That is extrapolated from estimates of about {_rounded(least)} steps each."
     if len(rivals) > 3:
         return f"{text} The data cannot separate it from {len(rivals)} of the others."
@@ -119,7 +124,7 @@ def _has_heavy_tails(each: Measured, batch: int) -> bool:
 
 def _about_family(reference: Reference) -> Iterator[str]:
     family = reference.judged
-    if family and all(each.flat for each in family):
+    if all(each.flat for each in family):
         yield "episodes that were compared all had the same return."
         return
     if not reference.accuracy:
