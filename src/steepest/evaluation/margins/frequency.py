@@ -38,7 +38,7 @@ def modes(a: Array, b: Array, c: Array, jitter: float = 0.0) -> tuple[Array, Arr
     A delay line can leave A without a full set of eigenvectors. A slight change then gives it one
     (Davies, "Approximate diagonalization", 2007).
     """
-    scales = np.array(list(map(balance, a)))
+    scales = balance(a)
     a, b, c = a * scales[:, None] / scales[..., None], b / scales[..., None], c * scales[:, None]
     noise = np.random.default_rng(0).normal(size=a.shape[1:])
     poles, vectors = (part.astype(complex) for part in np.linalg.eig(a + jitter * noise))

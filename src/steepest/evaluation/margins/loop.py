@@ -121,7 +121,7 @@ class Loop:
         else:
             first = last = self._in_blocks(functools.partial(_compiled(_begun), self), weights.params, scenarios)
             for _ in range(self._steps):
-                chosen = self._host_law(weights, last.at, False)[0]
+                chosen = self._host_law(last.at, False)[0]
                 last = self._in_blocks(functools.partial(_compiled(_ticked), self, driven), last, chosen)
         return first.at, last.at, last.total / self._steps, last.varied, last.late / (self._steps - self.late_from)
 
@@ -130,7 +130,7 @@ class Loop:
         x, memory, y, u = self.parts
         program = functools.partial(_compiled(_image, (0, 1)), self, slopes, weights._replace(params=None))
         episode, terminated, (moved, by_plant), law = self._in_blocks(program, at)
-        chosen, by_law = law or self._host_law(weights, at, slopes)
+        chosen, by_law = law or self._host_law(at, slopes)
         plants, laws, jacobian = np.r_[x, y, u.stop], np.r_[memory, u], None
         values = np.empty((len(moved), u.stop + 1))
         values[:, plants], values[:, laws] = moved, chosen
@@ -155,12 +155,14 @@ class Loop:
         step: Callable[..., Any] = jax.jit(functools.partial(self.plant.advance, jax.numpy))
         return step
 
-    def law(self, xp: Namespace, weights: Weights, given: Array) -> Array:
-        """From (memory, observation) to (next memory, action)."""
+    def law(self, weights: Weights, given: Array) -> Array:
+        """From (memory, observation) to (next memory, action), for a law that JAX can trace."""
+        import jax.numpy as jnp
+
         actor, size = self._precise, self.plant.observations.size
         memory, y = given[None, :-size], given[None, -size:]
-        _, action, memory = actor.act(xp, actor.bind(xp, weights), actor.inputs(xp, y, memory), memory, None)
-        return xp.concatenate([memory[0], action[0]], dtype=float)
+        _, action, memory = actor.act(jnp, actor.bind(jnp, weights), actor.inputs(jnp, y, memory), memory, None)
+        return jnp.concatenate([memory[0], action[0]], dtype=float)
 
     @property
     def late_from(self) -> int:
@@ -171,7 +173,7 @@ class Loop:
         return max(self.plant.horizon - 1, 1)
 
     @functools.cached_property
-    def _precise(self) -> Actor:
+    def _precise(self) -> Any:
         return self.actor.on(self.actor.observations, vectors.in_float64(self.actor.actions), False)
 
     def _in_blocks(self, program: Callable[..., Any], *rows: Any) -> Any:
@@ -182,29 +184,33 @@ class Loop:
         results = [jax.device_get(program(*jax.tree.map(operator.itemgetter(block), rows))) for block in blocks]
         return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
 
-    def _host_law(self, weights: Weights, at: Points, slopes: bool) -> tuple[Array, Array]:
+    def _host_law(self, at: Points, slopes: bool) -> tuple[Array, Array]:
         """A law that JAX cannot trace. Where its forward and backward differences disagree, it has no slope."""
+        law, size = self._precise, self.plant.observations.size
         given = at.w[:, self.parts[1].start : self.parts[2].stop]
+        rows, same = np.unique(np.hstack([at.params, given]), axis=0, return_inverse=True)
+        population, given = np.split(rows, [law.size], axis=1)
 
         def call(params: Array, point: Array) -> Array:
             try:
-                return self.law(np, weights._replace(params=params), point)
+                return np.concatenate(law.act_once(np, params, point[-size:], point[:-size])[::-1])
             except SteepestError:
                 raise
             except (ArithmeticError, ValueError, IndexError):  # Newton's method has left the law's domain.
-                return np.full(len(point) - self.plant.observations.size + self.plant.actions.size, np.nan)
+                return np.full(len(point) - size + self.plant.actions.size, np.nan)
 
-        values = np.array(list(map(call, at.params, given)))
+        def differences(params: Array, point: Array, value: Array, nudge: float) -> Array:
+            steps = point + nudge * (1 + abs(point)) - point
+            return np.transpose([call(params, point + step) - value for step in np.diag(steps)]) / steps
+
+        values = np.array(list(map(call, population, given)))
         if not slopes:
-            return values, None
-        sides = []
-        for sign in (1, -1):
-            steps = given + sign * 1e-6 * (1 + abs(given)) - given
-            moved = [[call(p, z + row) for row in np.diag(h)] for p, z, h in zip(at.params, given, steps, strict=True)]
-            sides.append(((np.array(moved) - values[:, None]) / steps[..., None]).mT)
-        mean = (sides[0] + sides[1]) / 2
-        smooth = abs(sides[0] - sides[1]) <= 1e-3 * (abs(mean).max(axis=2, keepdims=True) + 0.1)
-        return values, np.where(smooth, mean, np.nan)
+            return values[same], None
+        each = list(zip(population, given, values, strict=True))
+        ahead, behind = (np.array([differences(*row, nudge) for row in each]) for nudge in (1e-6, -1e-6))
+        mean = (ahead + behind) / 2
+        smooth = abs(ahead - behind) <= 1e-3 * (abs(mean).max(axis=2, keepdims=True) + 0.1)
+        return values[same], np.where(smooth, mean, np.nan)[same]
 
 
 @functools.cache
@@ -264,7 +270,7 @@ def _play(loop: Loop, weights: Weights, driven: Array, params: Array, scenarios:
     import jax
 
     def law(at: Points) -> Array:
-        return loop.law(jax.numpy, weights._replace(params=at.params), at.w[loop.parts[1].start : loop.parts[2].stop])
+        return loop.law(weights._replace(params=at.params), at.w[loop.parts[1].start : loop.parts[2].stop])
 
     def step(_: Array, now: _Playing) -> _Playing:
         return _ticked(loop, driven, now, jax.vmap(law)(now.at))
@@ -290,7 +296,7 @@ def _image(loop: Loop, slopes: bool, weights: Weights, at: Points) -> Any:
             return values, (values, episode, terminated)
 
         def choose(z: Array) -> Any:
-            return (loop.law(jnp, weights._replace(params=at.params), z),) * 2
+            return (loop.law(weights._replace(params=at.params), z),) * 2
 
         by_plant, (moved, *outcome) = differentiated(_at_median(move), jnp.concatenate([at.w[x], at.w[u]]))
         law = differentiated(choose, at.w[memory.start : y.stop])[::-1] if loop.actor.traceable else None

@@ -9,6 +9,7 @@ import numpy as np
 from steepest.core.trees import Array
 
 NEUTRAL = 1e-7  # How near the unit circle a mode must be for rounding to explain the gap.
+_SWEEPS = 40
 
 
 class Structure(NamedTuple):
@@ -68,10 +69,19 @@ def hidden_count(a: Array, b: Array, c: Array) -> int:
 
 
 def balance(a: Array) -> Array:
-    """Units for the states in which A's rows and columns have like sizes."""
-    from scipy.linalg import lapack
+    """Units for the states in which A's rows and columns have like sizes, by Osborne's iteration.
 
-    return lapack.dgebal(a - np.diag(np.diag(a)), scale=1)[3]
+    SciPy has this too, but takes longer to import than most loops take to analyse.
+    """
+    couplings, scales = abs(a) * (1 - np.eye(a.shape[-1])), np.ones(a.shape[:-1])
+    for _ in range(_SWEEPS):
+        scaled = couplings * scales[..., None, :] / scales[..., None]
+        # All states move at once, so each takes half of its own step.
+        powers = np.round(np.nan_to_num(np.log2(scaled.sum(-1) / scaled.sum(-2)), posinf=0, neginf=0) / 4)
+        if not powers.any():
+            break
+        scales *= 2**powers
+    return scales
 
 
 def _without_drift(a: Array, c: Array) -> tuple[Array, Array, Array]:

@@ -33,7 +33,7 @@ def rehearse(policy: Policy, program: Any, params: list[Array], memory: list[Arr
     actor, order = policy.actor, interface.action_order(policy.actor.actions)
     resting, scale = (row[0].astype(float) for row in actor.units[:2])
 
-    @runtime.jit(static_argnums=0)
+    @runtime.jit(static_argnums=0, compiler_options={"xla_backend_optimization_level": 0})  # It runs only briefly.
     def scan(single: bool, observations: Array) -> Any:
         def step(memory: list[Array], observation: Array) -> Any:
             action, *memory = evaluate(program, *params, observation, *memory, single=single)
