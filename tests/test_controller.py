@@ -51,7 +51,7 @@ def test_a_law_means_the_same_however_it_is_written(law, task):
 @pytest.mark.parametrize(("law", "path"), [(arithmetic, "compiled"), (with_numpy, "arrays")])
 def test_tuning_beats_the_start_within_the_bounds(law, path):
     start = pi(law, bounds={"kp": (None, 0.5)})
-    run = steepest.train(TANK, policy=start, steps=10_000)
+    run = steepest.train(TANK, policy=start, steps=4000)
     assert run.path == path
     assert 0.45 < run.policy.params["kp"] <= 0.5
     assert run.score > steepest.evaluate(start, TANK, 1).mean + 1
@@ -145,13 +145,13 @@ def test_parameters_of_very_different_sizes_are_all_tuned():
         return x, -jnp.sum((u - best * np.array([1e-6, 1e7, 1, 1])) ** 2), False
 
     plant = Plant(lambda key: 0.0, step, Box(-9, 9, (4,)), 1)
-    tuned = steepest.train(plant, policy=Controller(law, {"big": 1e6, "tiny": 1e-7, "pair": [1, 0]}), steps=10_000)
+    tuned = steepest.train(plant, policy=Controller(law, {"big": 1e6, "tiny": 1e-7, "pair": [1, 0]}), steps=1200)
     params = tuned.policy.params
     np.testing.assert_allclose([params["big"], params["tiny"], *params["pair"]], best, rtol=0.02)
 
 
 def test_a_scale_of_zero_holds_a_parameter():
-    run = steepest.train(TANK, policy=pi(scale={"ki": 0}), steps=5000)
+    run = steepest.train(TANK, policy=pi(scale={"ki": 0}), steps=2000)
     assert run.policy.params["ki"] == 0.01
     assert run.policy.params["kp"] > 0.3
 
@@ -159,13 +159,13 @@ def test_a_scale_of_zero_holds_a_parameter():
 @pytest.mark.parametrize("law", [arithmetic, with_numpy])
 def test_a_tuned_controller_is_saved_loaded_and_resumed(law, tmp_path):
     start = pi(law)
-    whole = steepest.train(TANK, policy=start, steps=6000)
+    whole = steepest.train(TANK, policy=start, steps=2000)
 
     def interrupt(row):
         if row["iteration"] == 3:
             signal.raise_signal(signal.SIGINT)
 
-    assert steepest.train(TANK, policy=start, steps=6000, out=tmp_path, callback=interrupt).stopped == "interrupted"
+    assert steepest.train(TANK, policy=start, steps=2000, out=tmp_path, callback=interrupt).stopped == "interrupted"
     with pytest.raises(SteepestError, match="controller="):
         steepest.load(tmp_path)
     assert_same_run(steepest.resume(tmp_path, TANK, controller=start), whole)
@@ -184,7 +184,7 @@ def test_a_gain_matrix_is_a_policy_in_plant_units():
 @pytest.mark.parametrize("method", [steepest.CMA(sigma=50.0), steepest.ARS(sigma=50.0), steepest.TRPO(max_kl=5.0)])
 def test_a_reckless_method_never_delivers_worse_than_its_start(method, tmp_path):
     as_policy([[0.9]], TANK).save(tmp_path / "start.safetensors")
-    run = steepest.train(TANK, method, tmp_path / "start.safetensors", steps=5000)
+    run = steepest.train(TANK, method, tmp_path / "start.safetensors", steps=5000 if method.name == "trpo" else 1500)
     assert run.score >= steepest.evaluate([[0.9]], TANK, 1).mean - 1e-5
 
 

@@ -4,7 +4,6 @@ import ctypes
 import json
 import re
 import subprocess
-import sys
 
 import hypothesis
 import hypothesis.strategies as st
@@ -13,8 +12,10 @@ import onnx
 import onnxruntime
 import pytest
 from gymnasium import spaces
+from typer.testing import CliRunner
 
 import steepest
+from steepest import cli
 from steepest.policy.actors.base import Weights
 from steepest.policy.actors.controller import ControllerActor
 from steepest.policy.actors.network import Network
@@ -376,7 +377,7 @@ def test_json_holds_the_law_in_plant_units(history, tmp_path):
 
 
 def command(*arguments):
-    return subprocess.run([sys.executable, "-m", "steepest", *arguments], capture_output=True, text=True, check=False)
+    return CliRunner().invoke(cli.app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def test_the_command_shows_the_gain(tmp_path):
