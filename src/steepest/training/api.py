@@ -28,7 +28,7 @@ from steepest.tasks.facts import differences
 from steepest.tasks.rationing import examine
 from steepest.tasks.resolve import TaskLike, resolve
 from steepest.tasks.stored import check_same_start, check_same_task, checked_identity, from_record
-from steepest.training import migration
+from steepest.training import checkpoint, migration
 from steepest.training.folder import CHECKPOINT, RECORD, START, RunFolder, refuse_taken
 from steepest.training.interruption import stop_signals
 from steepest.training.loop import Callback, Trainer
@@ -86,14 +86,7 @@ def train(
     began = time.perf_counter()
     if path := None if out is None else Path(out):
         refuse_taken(path)
-    numbers = {
-        "steps": steps,
-        "episodes": episodes,
-        "seconds": seconds,
-        "target": target,
-        "seed": seed,
-        "validate_every": validate_every,
-    }
+    numbers = dict(zip(NUMBERS, (steps, episodes, seconds, target, seed, validate_every), strict=True))
     recipe = _recipe(task, env_args, method, policy, measures, require, objective, corners, **numbers)
     planned, identity = plan(recipe, _gpu_unless(cluster)), recipe.task.identity() if path else None
     with _trainer(recipe, planned, workers, cluster, began, identity) as trainer:
@@ -152,7 +145,7 @@ def resume(
         if episodes is not None and not numbers["episodes"]:
             raise SteepestError("This run began without a cap, so its episodes were not counted. Give steps instead.")
         numbers |= {name: n for name, n in (("episodes", episodes), ("seconds", seconds)) if n is not None}
-        played = _played(folder) if numbers["episodes"] else 0
+        played = checkpoint.episodes_played(folder) if numbers["episodes"] else 0
         specification = _specified(
             from_record(identity, task, env_args), numbers["episodes"], played, measures, **wanted
         )
@@ -161,7 +154,7 @@ def resume(
             raise SteepestError(f"This run's measures have changed, in {changed[0]}.")
         check_same_task(identity, recipe.task)
         check_same_start(start, policy)
-        header, arrays = _checkpoint(folder, record, recipe)
+        header, arrays = checkpoint.read(folder, record, recipe)
         recipe = recipe if steps is None else dataclasses.replace(recipe, steps=steps)
         with storage.damage_named(folder.path / (CHECKPOINT if arrays else RECORD)):
             is_ours = header["plan"].get("release") == steepest.__version__
@@ -202,41 +195,6 @@ def _specified(task: Task, episodes: Any, played: int, *asked: Any, **named: Any
     own = specification.task
     own.trials, own.is_deterministic = own.trials + own.episodes_begun - begun, own.is_deterministic and not own.corners
     return specification
-
-
-def _played(folder: RunFolder) -> int:
-    if not (path := folder.path / CHECKPOINT).exists():
-        return 0
-    with storage.damage_named(path):
-        return int(storage.read_arrays(path, "checkpoint")[0]["progress"]["played"])
-
-
-def _checkpoint(folder: RunFolder, record: dict[str, Any], recipe: Recipe) -> migration.Checkpoint:
-    """Without one, the record stands for its header."""
-    path = folder.path / CHECKPOINT
-    if not path.exists():
-        return {"plan": {"stages": [{"policy": None}]}} | record, {}
-    header, arrays = storage.read_arrays(path, "checkpoint")
-    with storage.damage_named(path):
-        plans = [
-            stored.get("plan", {}) | dict.fromkeys(("stages", "budget", "patience", "episodes", "seconds"))
-            for stored in (header, record)
-        ]
-        same_release = plans[0].get("release") == plans[1].get("release")
-        if _essence(header["recipe"]) != _essence(record["recipe"]) or (same_release and plans[0] != plans[1]):
-            raise SteepestError(f"{path} does not belong to the run that {RECORD} describes.")
-        return migration.in_format_3(header, arrays, recipe)
-
-
-def _essence(recipe: Mapping[str, Any]) -> list[Any]:
-    """What stays the same through resumes, in any release."""
-    defaults = settings_for(recipe["method"]).to_json()
-    given = {name: value for name, value in recipe["settings"].items() if value != defaults.get(name, value)}
-    return [
-        given,
-        *(recipe.get(name, usual) for name, usual in (("require", []), ("objective", 1), ("corners", []))),
-        *(recipe[name] for name in ("task", "method", "policy", "start", "target", "seed", "validate_every")),
-    ]
 
 
 def _gpu_unless(cluster: Any) -> Callable[[], bool]:
