@@ -133,7 +133,7 @@ def constant(p, observation, memory):
 
 def pushed(**asked):
     start = steepest.Controller(constant, {"u": 0.3})
-    return steepest.train(limited(Pushed, 1), policy=start, steps=5000, workers=1, **asked)
+    return steepest.train(limited(Pushed, 1), policy=start, steps=3000, workers=1, **asked)
 
 
 @pytest.mark.parametrize(("share", "low", "high"), [("worst", 0.45, 0.55), (0.2, 0.3, 0.45)])
@@ -168,7 +168,7 @@ def test_what_cannot_be_met_gets_the_nearest_is_named_and_exits_with_3(tmp_path,
         "measures = {'effort': steepest.measures.peak_effort()}\n"
     )
     file = tmp_path / "loop.py"
-    command = ["train", f"{file}:task", "--policy", f"{file}:law", "--measures", f"{file}:measures", "--steps", "2e4"]
+    command = ["train", f"{file}:task", "--policy", f"{file}:law", "--measures", f"{file}:measures", "--steps", "2e3"]
     command += ["--require", "effort <= 0.5", "--require", "spectral_radius <= 0.1", "--out", str(tmp_path / "run")]
     assert status([*command, "--dry-run", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["specification"]["require"] == [

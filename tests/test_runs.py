@@ -22,6 +22,7 @@ from steepest.training.folder import RunFolder
 SEARCH = steepest.ARS(directions=2, episodes=1)
 LEARNER = steepest.TRPO(batch=64, slots=4, critic_width=8, critic_epochs=1)
 SHORT = {"max_episode_steps": 30}
+LATER_KEYS = ("require", "objective", "corners", "measures", "episodes", "seconds", "units")
 LAKE = {"map_name": "4x4", "max_episode_steps": 10}
 
 
@@ -216,7 +217,7 @@ def test_any_edit_of_the_recipe_gets_a_message(folder, value):
         part = record = json.loads(whole)
         for parent in parents:
             part = part[parent]
-        if value is KeyError and key in ("require", "objective", "corners", "measures", "episodes", "seconds"):
+        if value is KeyError and key in LATER_KEYS:
             continue  # Earlier releases did not write these.
         part.pop(key) if value is KeyError else part.update({key: value})
         (folder / "run.json").write_text(json.dumps(record))

@@ -20,7 +20,7 @@ class Scripted:
 
     def __init__(self, horizon, outcome):
         self.task = types.SimpleNamespace(cheap=False, horizon=horizon, time_limited=True, termination="failure")
-        self.task.is_deterministic = False
+        self.task.is_deterministic = self.task.termination_assumed = False
         self.outcome = outcome
 
     def play(self, actor, quality, seeds, purpose, measure):
@@ -88,6 +88,28 @@ def test_on_few_noisy_episodes_an_earlier_policy_must_clearly_beat_the_latest(ea
 def test_evaluation_takes_a_small_share_of_dear_steps(horizon, steps):
     run = steepest.train(limited(Point, horizon), "cma", steps=steps, workers=1)
     assert run.evaluation_steps <= 0.15 * (run.steps + run.evaluation_steps) and len(run.returns) >= 5
+
+
+@pytest.mark.parametrize(("is_assumed", "kept"), [(True, 180), (False, 100)])
+def test_a_fall_that_forfeits_rewards_only_outranks_them_if_it_was_declared_a_failure(is_assumed, kept):
+    def walking(quality, seeds):
+        falls = (seeds % 4 == 0) & (quality > 100)
+        return np.where(falls, 0.8, 1) * quality, np.where(falls, 80, 100), falls
+
+    scripted = Scripted(100, walking)
+    scripted.task.termination_assumed = is_assumed
+    validator = validator_for(scripted, 10**6)
+    for steps, quality in ((500_000, 100), (10**6, 180)):
+        validator.check(candidate(quality), steps, thorough=True)
+    assert validator.best.candidate.weights == kept
+
+
+def test_screens_that_near_the_target_come_more_often_whatever_training_returns():
+    near, far = (validator_for(Scripted(1000, lambda q, _: (q, 1000, False)), 10**6, 100.0) for _ in range(2))
+    for validator, quality in ((near, 95), (far, 50)):
+        validator.check(candidate(quality), 1)
+        validator.allowance.ledger.credit += 6000
+    assert near.allowance.is_due(6000) and not far.allowance.is_due(6000)
 
 
 def test_with_costs_a_later_failure_beats_a_sooner_one_and_survival_beats_both():

@@ -51,6 +51,7 @@ class Ledger:
     screen_cost: int = 0  # Of the last screen, with any attempt to confirm that it led to.
     screened_at: int = 0
     credit_at_screen: float = 0.0
+    level: float | None = None  # The last screen's return, or a fading memory of a higher one.
 
 
 class Allowance:
@@ -62,8 +63,8 @@ class Allowance:
         self.is_frugal = not (rollouts.task.cheap or self.is_capped or recipe.specification.needs_search)
         # A vector environment steps all of its copies, however few are asked for.
         self._at_once = min(rollouts.task.max_slots, _MOST_AT_ONCE) if rollouts.path == "vector" else 1
-        self.faults: list[str] = []
         self.recorder = Recorder(recipe.task, rollouts)
+        self._faults: list[str] = []
         self.deadline = math.inf  # By `time.perf_counter`.
         self._pace, self._last_pace = 0.0, math.inf  # Seconds for an episode.
 
@@ -74,8 +75,12 @@ class Allowance:
         pace, last = (time.perf_counter() - began) / len(scenarios), self._last_pace
         self._pace, self._last_pace = min(pace, last), pace  # One of the two may have been compiling.
         self.ledger.steps += episodes.steps
-        self.faults += episodes.faults
+        self._faults += episodes.faults
         return episodes
+
+    def take_faults(self) -> list[str]:
+        faults, self._faults = self._faults, []
+        return faults
 
     def pieces(self, scenarios: Array) -> list[Array]:
         """In pieces of a screen's size, a compiled plant needs no second program."""
@@ -144,20 +149,22 @@ class Allowance:
         return _DEAR_SHARE * steps - _TRIAL_STEPS - self.ledger.steps
 
     def is_due(self, steps: int, report: Report | None = None) -> bool:
-        """Screens come more often when training's own returns say that the target may be met."""
+        """Screens come more often when they, or training's own returns, say that the target may be met."""
         ledger, target = self.ledger, self._target
         since, earned = steps - ledger.screened_at, (ledger.credit - ledger.credit_at_screen) * self.sizes.discount
         if self._every is not None:
             return 0 < self._every <= since
         if self.is_capped and target is None and not self.is_exact and self.sizes.episodes < _FEW:
             return False
-        if report and target is not None and (report.promise or report.level) >= target - _NEAR * abs(target):
+        levels = [level for level in (ledger.level, report and (report.promise or report.level)) if level is not None]
+        if target is not None and max(levels, default=-math.inf) >= target - _NEAR * abs(target):
             return ledger.screen_cost <= _SCREEN_SHARE_NEAR_TARGET * earned and since >= _SPACING_NEAR_TARGET * steps
         share = 0.7 * self._share_on_the_way(steps) if self.is_frugal and target is None else _SCREEN_SHARE
         return ledger.screen_cost <= share * earned and since >= _SPACING * steps
 
-    def note_screen(self, steps: int, cost: int) -> None:
+    def note_screen(self, steps: int, mean: float, cost: int) -> None:
         ledger = self.ledger
+        ledger.level = mean if ledger.level is None else max(mean, (mean + ledger.level) / 2)
         ledger.screen_cost, ledger.screened_at, ledger.credit_at_screen = cost, steps, ledger.credit
 
     def affords_full(self, steps: int) -> bool:

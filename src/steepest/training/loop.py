@@ -28,6 +28,7 @@ from steepest.training.allowance import Allowance
 from steepest.training.behaviour import is_worth_recording
 from steepest.training.capping import CountedRollouts, Spent
 from steepest.training.centring import centred, first_observation
+from steepest.training.checkpoint import Progress, departures
 from steepest.training.conclusion import conclude
 from steepest.training.driver import Candidate, Driver, open_driver
 from steepest.training.examiner import Examiner
@@ -44,19 +45,6 @@ _WRITING_SECONDS = 0.2  # For a run's files.
 _ANALYSIS_SECONDS = 2.0  # For margins, which are compiled first.
 _CHECKPOINT_SECONDS = 2.0
 _CHECKPOINT_SHARE = 0.02  # Of the time. A large checkpoint is written less often.
-
-
-@dataclasses.dataclass
-class Progress:
-    steps: int = 0
-    seconds: float = 0.0
-    closed_at: int = -1  # The step count at which the closing validation was last made.
-    overhead_steps: int = 0
-    episodes_begun: int = 0  # On a task whose episodes no seed decides.
-    played: int = 0  # Every episode, under a cap.
-    faults: int = 0
-    first_fault: str | None = None
-    notes: list[str] = dataclasses.field(default_factory=list)
 
 
 class Trainer:
@@ -192,7 +180,7 @@ class Trainer:
         if self._allowance.is_due(progress.steps, report):
             with contextlib.suppress(Spent):
                 validation = validator.check(schedule.candidate(), progress.steps).mean
-        self._note_faults([*report.faults])
+        progress.note_faults([*report.faults, *self._allowance.take_faults()])
         self.history.append(
             {
                 "iteration": len(self.history) + 1,
@@ -216,12 +204,6 @@ class Trainer:
     def _seconds(self) -> float:
         return self._progress.seconds + time.perf_counter() - self._began
 
-    def _note_faults(self, faults: list[str]) -> None:
-        faults += self._allowance.faults
-        self._allowance.faults = []
-        self._progress.faults += len(faults)
-        self._progress.first_fault = self._progress.first_fault or min(faults, default=None)
-
     def _policy(self, candidate: Candidate) -> Policy:
         observed = self._validator.scorer.tries.observed
         return Policy(candidate.actor, candidate.weights, self._about | ({"observed": observed} if observed else {}))
@@ -233,14 +215,9 @@ class Trainer:
         found = conclude(recipe, self._validator, self._examiner, progress.steps, stopped, has_failed)
         score, policy = found.score, self._policy(best.candidate)
         facts = recipe.task.assess(policy)
-        self._note_faults([])
+        progress.note_faults(self._allowance.take_faults())
         notes = [*self._plan.notes(recipe), *progress.notes, *(folder.unsaved.values() if folder else ())]
-        notes += self._rollouts.task.notes(score)
-        if progress.faults:
-            notes.append(
-                f"{progress.faults:,} episodes gave a number that was not finite, and counted as failures. "
-                f"The first: {progress.first_fault}."
-            )
+        notes += [*self._rollouts.task.notes(score), *progress.fault_notes()]
         is_sound = (found.learnt or isinstance(recipe.policy, Policy)) and facts.get("stable", True)
         overhead = progress.overhead_steps + self._rollouts.overhead_steps
         return Run(
@@ -301,17 +278,10 @@ class Trainer:
         )
         self._rollouts.task.skip(progress.episodes_begun)
         self._validator.restore(header["validation"], trees.branch(arrays, "best"))
-        first = self._first_versions = dict(header.get("versions", {})) | {"steepest": steepest.__version__}
-        changes = [f"{name} {first[name]} to {now}" for name, now in versions().items() if first.get(name, now) != now]
-        notes = {
-            f"The environment could not be replayed to where it was at step {progress.steps:,}, so training went on "
-            "from fresh episodes and differs from an unbroken run.": not is_exact,
-            f"Another release of Steepest trained this run to step {progress.steps:,}. It went on from those policies "
-            f"with the method and defaults of {steepest.__version__}, so it differs from an unbroken run.": not is_ours,
-            f"Versions changed during this run ({', '.join(changes)}), so it may differ from an unbroken one.": changes,
-        }
+        self._first_versions = dict(header.get("versions", {})) | {"steepest": steepest.__version__}
         if not self._reason_to_stop():
-            progress.notes += [note for note, holds in notes.items() if holds and note not in progress.notes]
+            notes = departures(progress.steps, self._first_versions, is_exact, is_ours)
+            progress.notes += [note for note in notes if note not in progress.notes]
 
 
 def _driver(

@@ -59,6 +59,7 @@ class Scorer:
     def __init__(self, recipe: Recipe, allowance: Allowance) -> None:
         self._seed, self._target, self._objective = recipe.seed, recipe.target, recipe.specification.objective
         self._allowance, self.tries = allowance, Tries()
+        self._may_excuse = recipe.task.termination_assumed and not recipe.specification.needs_search
         self.upheld: Scored | None = None  # The closing score that upheld the target.
 
     def scenarios(self, count: int) -> Array:
@@ -108,8 +109,17 @@ class Scorer:
                 return True
         return False
 
-    def is_better(self, after: Outcomes, before: Outcomes) -> bool:
+    def comparable(self, *sides: Scored) -> list[Scored]:
+        """An ending that was only assumed to be a failure has been paid for, where going on earns rewards.
+
+        Otherwise a robot that walks, and now and then falls, would lose to one that stands still.
+        """
+        is_paid_for = self._may_excuse and all(side.mean > 0 for side in sides)
+        return [side._replace(failed=side.failed & (not is_paid_for)) for side in sides]
+
+    def is_better(self, after: Scored, before: Scored) -> bool:
         """A few episodes cannot prove even a plain gain, so one that outweighs its own spread will do."""
+        after, before = self.comparable(after, before)
         gains, rank = after.returns - before.returns, self._objective.rank
         is_plain = gains.mean() > gains.std() and rank(after) > rank(before)
         return bool(is_plain) or paired.verdict(after, before, self._objective) == "better"
@@ -129,7 +139,8 @@ class Scorer:
         """Whether new episodes put the mean two standard errors above the target, with no failure.
 
         A policy that sometimes falls looks steady until it does. So the episodes go on, up to a limit, until the
-        margin would also absorb one as bad as the worst seen lately. And each try must show more than the last.
+        margin would also absorb one as bad as the worst seen lately. They also go on for a margin that more of them
+        may yet show. And each try must show more than the last.
         """
         tries, allowance, target = self.tries, self._allowance, self._target
         rounds: list[Episodes] = []
@@ -146,12 +157,13 @@ class Scorer:
             rounds += [allowance.play(candidate, piece) for piece in allowance.pieces(scenarios)]
             returns = (episodes := join_episodes(rounds)).returns
             tries.worst = min(tries.worst, float(returns.min()))
-            margin = returns.mean() - 2 * returns.std(ddof=1) / np.sqrt(len(returns)) - target
-            if not self.passes(episodes) or (played >= least and margin < 0):
+            error = returns.std(ddof=1) / np.sqrt(len(returns))
+            margin = returns.mean() - 2 * error - target
+            if not self.passes(episodes) or (played >= least and margin < -error):
                 return False
             if played >= least and margin >= (returns.mean() - tries.worst) / (len(returns) + 1):
                 break
-        return True
+        return bool(margin >= 0)
 
     def upholds(self, candidate: Candidate, steps: int) -> bool:
         """A target is only confirmed if the closing score agrees. Otherwise it is spent, and the run goes on."""

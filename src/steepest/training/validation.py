@@ -71,7 +71,7 @@ class Validator:
         scorer.note(screened)
         self.marks.note_screen(screened)
         confirmed = scorer.passes(screened) and self._complies(screened) and scorer.confirms(candidate)
-        allowance.note_screen(steps, allowance.ledger.steps - before)
+        allowance.note_screen(steps, screened.mean, allowance.ledger.steps - before)
         # A policy that the user started from gives way only to one that beats it on the full set.
         if confirmed and not (self._champion and self._champion.steps == 0):
             if scorer.upholds(candidate, steps):
@@ -81,12 +81,12 @@ class Validator:
         elif confirmed or thorough:
             if self._promote(screened, steps, thorough) and confirmed:
                 scorer.upholds(candidate, steps)
-        elif not self._challenger or self._is_steered or self._rank(screened) >= self._rank(self._challenger):
+        elif not self._challenger or self._is_steered or self._matches(screened, self._challenger):
             self._challenger = screened
         is_decisive = allowance.is_frugal and self.marks.awaits_judgement(allowance.patience, steps)
         is_due = thorough or is_decisive or allowance.affords_full(steps)
         if self._challenger and is_due and allowance.has_time(allowance.full_size(steps)) and not self.is_confirmed:
-            is_outdone = thorough and allowance.is_frugal and self._rank(self._challenger) <= self._rank(screened)
+            is_outdone = thorough and allowance.is_frugal and self._matches(screened, self._challenger)
             if not is_outdone:
                 self._promote(self._challenger, steps, thorough)
             self._challenger = None
@@ -136,6 +136,10 @@ class Validator:
         if self.is_confirmed and self._champion and not scorer.upheld:  # Another release did not check this.
             scorer.upholds(*self._champion[:2])
 
+    def _matches(self, scored: Scored, other: Scored) -> bool:
+        ours, theirs = map(self._rank, self.scorer.comparable(scored, other))
+        return ours >= theirs
+
     def _common(self, count: int) -> Array:
         return seeds.draw(seeds.generator(self._recipe.seed, seeds.Purpose.VALIDATE), count)
 
@@ -166,6 +170,7 @@ class Validator:
 
     def _contest(self, scored: Scored, champion: Scored, is_last: bool) -> tuple[list[float] | None, Rank, Rank]:
         """The challenger's excess, and both ranks. Neither is examined where that could not change the outcome."""
+        scored, champion = self.scorer.comparable(scored, champion)
         record, examiner, ours, theirs = self.record, self._examiner, self._rank(scored), self._rank(champion)
         if is_last and self.allowance.is_frugal:
             ours = ours._replace(value=ours.value + _benefit_of_the_doubt(scored, champion))
