@@ -140,7 +140,13 @@ def collect(
 
     def step(slots: Slots, draws: tuple[Array, Array]) -> tuple[Slots, Any]:
         slots, row, faults = _step(plant, actor, bound, slots, draws[0])
-        return _where(row.terminated | row.truncated, _fresh(plant, actor, draws[1]), slots), (row, faults)
+        ended = row.terminated | row.truncated
+
+        def renewed() -> Slots:
+            return _where(ended, _fresh(plant, actor, draws[1]), slots)
+
+        # A physics engine's reset costs as much as its step, and a cheap one less than a branch.
+        return renewed() if plant.cheap else jax.lax.cond(ended.any(), renewed, lambda: slots), (row, faults)
 
     scanned: Any = jax.lax.scan(step, slots, (noise * weights.spread[None, None], seeds))
     slots, (batch, faults) = scanned

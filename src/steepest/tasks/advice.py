@@ -11,6 +11,7 @@ import gymnasium
 from steepest.core.errors import SteepestError, unknown
 from steepest.tasks.base import Task
 
+_MARKS = ("action_spec", "step_env", "action_size")  # Of the environments of dm_env, gymnax and Brax.
 MODEL_FILES = (".xml", ".mjcf", ".urdf")
 
 _PORT = """{name} is not a gymnasium.Env, so it may follow the old gym's rules. Change these lines:
@@ -53,7 +54,9 @@ def for_object(given: Any) -> str | None:
     kind = given if isinstance(given, type) else type(given)
     if hasattr(given, "all_env_ids") and not issubclass(kind, gymnasium.Env):
         return "Make this pool with envpool.make_gymnasium."
-    if issubclass(kind, gymnasium.Env | gymnasium.vector.VectorEnv | Task) or hasattr(kind, "action_spec"):
+    if issubclass(kind, gymnasium.Env | gymnasium.vector.VectorEnv | Task) or any(
+        hasattr(kind, name) for name in _MARKS
+    ):
         return None
     if hasattr(given, "num_envs"):
         return "A batch of environments must be a gymnasium.vector.VectorEnv. Or pass one, and Steepest will copy it."

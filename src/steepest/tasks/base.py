@@ -153,6 +153,7 @@ class Task(abc.ABC):
     finite_horizon = False  # True when nothing after the horizon matters, so that it ends the return.
     path = "arrays"  # What the host's rollouts call themselves on this task.
     has_info = False  # Whether its steps can give named numbers beside the reward.
+    wants_gpu = False  # True for a simulator that was written for one.
     cheap = False  # True when a step costs far less than learning from it.
     max_slots = 128  # The most simulations worth stepping side by side.
     overhead_steps = 0  # Spent on examining it, and not yet counted by any rollouts.

@@ -120,7 +120,7 @@ class HeldPlant(Plant):
 
     def __init__(self, plant: Plant, repeat: int) -> None:
         self.obstacle = plant.obstacle  # Finding it settles the precision.
-        vars(self).update(plant.__getstate__(), is_twin=plant.is_twin, cheap=plant.cheap)
+        vars(self).update(plant.__getstate__(), is_twin=plant.is_twin, cheap=plant.cheap, wants_gpu=plant.wants_gpu)
         self.horizon, self.dt = math.ceil(plant.horizon / repeat), plant.dt and plant.dt * repeat
 
     def advance(self, xp: Namespace, episode: Episode, action: Array) -> tuple[Episode, Array, Array]:
@@ -156,7 +156,8 @@ class HeldPlant(Plant):
     def fastest(self, allow_jax: bool = True) -> Task:
         if not self.is_twin:
             return super().fastest(allow_jax)
-        return self if allow_jax else held(self.unheld.fastest(allow_jax), self.action_repeat)
+        fastest = self.unheld.fastest(allow_jax)
+        return self if fastest is self.unheld else held(fastest, self.action_repeat)
 
     def facts(self) -> dict[str, Any]:
         return self.unheld.facts()

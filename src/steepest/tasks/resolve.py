@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import gymnasium
 
 from steepest.core.errors import SteepestError, missing_extra, unknown, whole_number
-from steepest.tasks import advice
+from steepest.tasks import advice, functional
 from steepest.tasks.base import MAX_HORIZON, Origin, Task
 from steepest.tasks.facts import digest
 from steepest.tasks.gym import copying, dm
@@ -152,10 +152,12 @@ def _as_task(made: Any, make: Callable[[], Any] | None, limit: Any) -> Task:
         return VectorTask(made, make, limit)
     if isinstance(made, gymnasium.Env):
         return GymnasiumTask(made, make or copying.copier(made), owned=bool(make))
+    if plant := functional.as_plant(made, limit):
+        return plant
     if not isinstance(made, Task):
         raise SteepestError(
             advice.for_object(made)
-            or "A task is a Gymnasium id or environment, a dm_env, a LinearSystem, a Plant, a MujocoTask, or a "
+            or "A task is a Gymnasium id or environment, a dm_env, a JAX environment, a LinearSystem, a Plant, a MujocoTask, or a "
             f"function that makes one; not a {type(made).__name__}."
         )
     if limit is not None:

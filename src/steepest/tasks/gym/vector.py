@@ -55,7 +55,10 @@ class VectorTask(Task):
         self.label = getattr(core.spec, "id", type(core).__name__.removesuffix("GymnasiumEnvPool"))
         period = getattr(core.envs[0].unwrapped if hasattr(core, "envs") else core, "dt", None)
         self.dt = float(period) if isinstance(period, float) else None
-        self._shared = Copies(vector)
+
+    @functools.cached_property
+    def _shared(self) -> Copies:
+        return Copies(self.vector)
 
     def holding(self, repeat: int) -> Task:
         task = copy.copy(self)
@@ -69,9 +72,10 @@ class VectorTask(Task):
                 "A vector environment plays episodes in all its copies, so it cannot keep to a cap on episodes. "
                 "Give steps, or one environment."
             )
-        first, _, again = (np.array([*self._trial(seed, _TRIAL_STEPS)]) for seed in (0, 1, 0))
-        space = self._declared_observations().space.as_precise_as(self._shared.sight)
-        is_seeded = np.array_equal(first, again, equal_nan=True) and not is_envpool(self.vector)
+        space, is_seeded = self._declared_observations().space, False
+        if not is_envpool(self.vector):
+            first, _, again = (np.array([*self._trial(seed, _TRIAL_STEPS)]) for seed in (0, 1, 0))
+            space, is_seeded = space.as_precise_as(self._shared.sight), np.array_equal(first, again, equal_nan=True)
         own = _declared_limit(self.vector) or (None if self._limit else self._observed_limit())
         return _Findings(Observations(space), is_seeded, min(filter(None, (own, self._limit)), default=None))
 
@@ -137,7 +141,7 @@ class VectorTask(Task):
         self.episodes_begun = max(self.episodes_begun, episodes)
 
     def notes(self, episodes: Outcomes) -> list[str]:
-        unseeded = "A seed does not decide this vector environment's episodes, so each policy met different ones."
+        unseeded = "This vector environment's reset ignores its seed, so policies may have met different episodes."
         return self.cut_notes(episodes) + [unseeded] * (not self._findings.is_seeded)
 
     def facts(self) -> dict[str, Any]:
