@@ -91,11 +91,12 @@ def test_a_batch_holds_transitions_that_follow_on(bench):
     assert batch.terminated.any() == bench.terminates and not batch.failed.any()
     ended = (batch.terminated | batch.truncated)[:-1]
     assert batch.valid.all() or (bench.rollouts.path == "vector" and batch.valid[1:][~ended].all())
-    np.testing.assert_array_equal(batch.observation[1:][~ended], batch.next_observation[:-1][~ended])
+    goes_on = batch.valid[:-1] & ~ended
+    np.testing.assert_array_equal(batch.observation[1:][goes_on], batch.next_observation[:-1][goes_on])
     assert (
         (batch.observation[1:][ended] != batch.next_observation[:-1][ended]).any(axis=1)[batch.valid[1:][ended]].all()
     )
-    np.testing.assert_array_equal(batch.age[1:], np.where(ended | ~batch.valid[:-1], 0, batch.age[:-1] + 1))
+    np.testing.assert_array_equal(batch.age[1:], np.where(goes_on, batch.age[:-1] + 1, 0))
     np.testing.assert_array_equal(batch.truncated, batch.age == HORIZON - 1)
 
 

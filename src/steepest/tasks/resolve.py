@@ -157,8 +157,8 @@ def _as_task(made: Any, make: Callable[[], Any] | None, limit: Any) -> Task:
     if not isinstance(made, Task):
         raise SteepestError(
             advice.for_object(made)
-            or "A task is a Gymnasium id or environment, a dm_env, a JAX environment, a LinearSystem, a Plant, a MujocoTask, or a "
-            f"function that makes one; not a {type(made).__name__}."
+            or "A task is a Gymnasium id or environment, a dm_env, a JAX environment, a LinearSystem, a Plant, "
+            f"a MujocoTask, or a function that makes one; not a {type(made).__name__}."
         )
     if limit is not None:
         raise SteepestError("max_episode_steps is for environments. Give this task a `horizon`.")
