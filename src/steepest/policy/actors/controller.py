@@ -133,11 +133,6 @@ class ControllerActor(Actor):
         return self.controller.scale, self.controller.low, self.controller.high
 
     @property
-    def definition(self) -> tuple[Any, ...]:
-        law = self.controller
-        return law.function, law.memory, law.low, law.high, law.scale
-
-    @property
     def obstacle(self) -> str | None:
         """Why the law cannot be compiled, or None if it can."""
         return _probe(self)[1]

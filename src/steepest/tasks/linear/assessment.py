@@ -1,8 +1,7 @@
-"""How far a policy on a linear system is from the best gains."""
+"""How far a policy on a `LinearSystem` is from the best gains."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,6 @@ from steepest.core import seeds
 from steepest.core.trees import Array
 from steepest.policy.policy import Policy
 from steepest.tasks import lqr
-from steepest.tasks.base import Task
 from steepest.tasks.linear.matrices import MAX_DIMENSION
 from steepest.tasks.policies import as_policy
 
@@ -19,16 +17,8 @@ _LONG_RUN = 2000  # Steps that stand in for an endless run.
 _GROWTH = 1.5  # A cost that rises by this factor over the last half of that run is not settling.
 
 
-class Yardsticks(NamedTuple):
-    problem: lqr.Problem
-    P: Array
-    K: Array
-    best_static_gain: Array
-    has_diverged: Callable[[Array], Array]
-
-
 @lqr.one_blas_thread()
-def assess(task: Task, policy: Policy, known: Yardsticks) -> dict[str, Any]:
+def assess(system: Any, policy: Policy) -> dict[str, Any]:
     """Exact for a linear policy, with or without history. Any other is simulated, and `exact` is false.
 
     An excess is a fraction: 0.02 is 2% above the yardstick.
@@ -38,25 +28,25 @@ def assess(task: Task, policy: Policy, known: Yardsticks) -> dict[str, Any]:
         if actor.is_gain and actor.input_size <= MAX_DIMENSION:
             gain, offset = policy.gain()
             if not offset.any():
-                return _exact(known, gain, actor.history)
-        return _simulated(task, policy, known)
+                return _exact(system, gain, actor.history)
+        return _simulated(system, policy)
 
 
-def _exact(known: Yardsticks, gain: Array, history: int) -> dict[str, Any]:
-    problem, has_noise = _windowed(known.problem, history), known.problem.noise.any()
+def _exact(system: Any, gain: Array, history: int) -> dict[str, Any]:
+    problem, has_noise = _windowed(system.problem, history), system.problem.noise.any()
     cost = float(np.nan_to_num(lqr.episode_cost(np, problem, gain), nan=math.inf, posinf=math.inf))
-    best = float(lqr.episode_cost(np, known.problem, known.best_static_gain))
+    best = float(lqr.episode_cost(np, system.problem, system.best_static_gain))
     if history == 1 and cost < best:  # The policy has found a deeper minimum, which is then the yardstick.
         best = min(cost, float(lqr.episode_cost(np, problem, lqr.best_static_gain(problem, gain))))
     # With no noise every stable loop averages zero. The excess is then its limit under faint noise.
-    noisy = known.problem if has_noise else known.problem._replace(noise=np.eye(len(known.P)))
+    noisy = system.problem if has_noise else system.problem._replace(noise=np.eye(len(system.P)))
     long_run = lqr.long_run_cost(_windowed(noisy, history), gain)
     stable = long_run < math.inf
     return {
         "episode_cost": cost,
         "excess_episode_cost": _excess(cost, best),
         "long_run_cost": long_run if has_noise or not stable else 0.0,
-        "excess_long_run_cost": max(_excess(long_run, float((known.P * noisy.noise).sum())), 0.0),
+        "excess_long_run_cost": max(_excess(long_run, float((system.P * noisy.noise).sum())), 0.0),
         "stable": stable,
         "spectral_radius": lqr.spectral_radius(problem.A - problem.B @ gain),
         "exact": True,
@@ -81,40 +71,39 @@ def _windowed(problem: lqr.Problem, history: int) -> lqr.Problem:
     )
 
 
-def _simulated(task: Task, policy: Policy, known: Yardsticks) -> dict[str, Any]:
+def _simulated(system: Any, policy: Policy) -> dict[str, Any]:
     """Each yardstick meets the same noise as the policy, which takes most of the luck out of an excess."""
-    steps, scales = max(task.horizon, _LONG_RUN), task.natural_scales()
-    assert scales
-    costs, sizes = _simulate(task, known, policy, steps)
-    best = _simulate(task, known, as_policy(known.best_static_gain, task), task.horizon)[0].sum()
-    riccati = _simulate(task, known, as_policy(known.K, task), steps)[0][steps // 2 :].mean()
+    steps = max(system.horizon, _LONG_RUN)
+    costs, sizes = _simulate(system, policy, steps)
+    best = _simulate(system, as_policy(system.best_static_gain, system), system.horizon)[0].sum()
+    riccati = _simulate(system, as_policy(system.K, system), steps)[0][steps // 2 :].mean()
     earlier, later = sizes[steps // 4 : steps // 2].mean(), sizes[steps // 2 :].mean()
-    at_rest = 1e-12 * np.sum(scales[0] ** 2)
+    at_rest = 1e-12 * np.sum(system.natural_scales()[0] ** 2)
     stable = bool(later <= _GROWTH * earlier + at_rest)
     long_run = float(costs[steps // 2 :].mean()) if stable else math.inf
-    cost = float(costs[: task.horizon].sum())
+    cost = float(costs[: system.horizon].sum())
     return {
         "episode_cost": cost,
         "excess_episode_cost": _excess(cost, float(best)),
         "long_run_cost": long_run,
-        "excess_long_run_cost": _excess(long_run, float(riccati)) if known.problem.noise.any() or not stable else None,
+        "excess_long_run_cost": _excess(long_run, float(riccati)) if system.noise_std.any() or not stable else None,
         "stable": stable,
         "spectral_radius": None,
         "exact": False,
     }
 
 
-def _simulate(task: Task, known: Yardsticks, policy: Policy, steps: int) -> tuple[Array, Array]:
+def _simulate(system: Any, policy: Policy, steps: int) -> tuple[Array, Array]:
     """The mean cost and the mean squared size of the state at each step. The size of a diverged state is NaN."""
-    actor, simulations = policy.actor, task.simulations(_EPISODES, threads=1)
+    actor, simulations = policy.actor, system.simulations(_EPISODES, threads=1)
     x = simulations.reset(np.arange(_EPISODES), seeds.draw(seeds.generator(0, seeds.Purpose.SCORE, 1, 1), _EPISODES))
     bound, memory = actor.bind(np, policy.weights), actor.blank(np, _EPISODES)
     costs, sizes = np.full(steps, math.inf), np.full(steps, math.nan)
     for t in range(steps):
         _, action, memory = actor.act(np, bound, actor.inputs(np, x, memory), memory, None)
         x, reward, *_ = simulations.step(action, None)
-        diverged = known.has_diverged(x).any()
-        if not np.isfinite(reward).all() or (diverged and t >= task.horizon):
+        diverged = system.has_diverged(x).any()
+        if not np.isfinite(reward).all() or (diverged and t >= system.horizon):
             break
         costs[t], sizes[t] = -reward.mean(), math.nan if diverged else np.vdot(x, x) / _EPISODES
     return costs, sizes

@@ -150,8 +150,7 @@ class LinearSystem(Task):
 
     def assess(self, policy: Any) -> dict[str, Any]:
         """How a policy, a `Controller` or a gain matrix compares with the best gains, and whether it is stable."""
-        yardsticks = assessment.Yardsticks(self.problem, self.P, self.K, self.best_static_gain, self.has_diverged)
-        return {"time_base": self.time_base} | assessment.assess(self, as_policy(policy, self), yardsticks)
+        return {"time_base": self.time_base} | assessment.assess(self, as_policy(policy, self))
 
     def _settling(self) -> int:
         """Four time constants of the best loop. In much less, an unstable gain could have the least cost."""

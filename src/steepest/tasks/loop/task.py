@@ -51,26 +51,12 @@ class Loop(Plant):
     ) -> None:  # fmt: skip
         model = Model.load(model) if isinstance(model, str | Path) else model
         fitted, dt = isinstance(model, Model), None if dt is None else finite_number("dt", dt, positive=True)
-        if fitted:
-            shape, more = (len(model.outputs), len(model.inputs)), _each("delay", delay, 0, len(model.inputs))
-            systems = [System.of(plant, *shape) for plant in (model.transfers, *model.draws)]
-            systems = [each._replace(delay=each.delay + more[each.source]) for each in systems]
-        else:
-            systems = [from_library(model, delay, dt)]
-        self.model, p, m = systems, len(systems[0].C), systems[0].inputs
-        needed, integrates = _response_time(systems[0])
+        self.model = _systems_of(model, delay) if fitted else [from_library(model, delay, dt)]
+        p, m = len(self.model[0].C), self.model[0].inputs
+        needed, integrates = _response_time(self.model[0])
         duration = needed if duration is None else finite_number("duration", duration, positive=True)
-        longest = max(each.delay.max() for each in systems)
-        self.dt = dt = (
-            dt or systems[0].period or _period(model.dt if fitted else None, duration, longest * m, systems[0])
-        )
-        if longest * m / dt > MAX_DELAY:
-            raise SteepestError(f"The dead time is over {MAX_DELAY // m} samples of {dt:g} s. Give a longer dt.")
-        self.phase = whole_number("The samples in each response", max(round(duration / dt), 60), most=100_000)
-        self.plants = [each.sampled(dt, math.ceil(longest / dt - 1e-9) + 1).causal() for each in systems]
-        steps = [np.block([[a, b], [c @ a, c @ b + d]]) for a, b, c, d, _ in self.plants]
-        # Noise is read from a random place in a table: a generator would take longer to compile than a run takes.
-        self._steps, self._noises = np.array(steps), np.random.default_rng(0).normal(size=(_NOISES, p))
+        dt = self._sample(dt or self.model[0].period, model.dt if fitted else None, duration)
+
         self.u0, self.y0 = (model.u0, model.y0) if fitted else (np.zeros(m), np.zeros(p))
         self.limits = low, high = _limits(limits, m)
         self._move_within_limits()
@@ -82,12 +68,25 @@ class Loop(Plant):
         self.set_point = _each("set_point", set_point, 1 / abs(np.linalg.pinv(gains)).max(axis=0), p, positive=True)
         self.noise = _each("noise", noise, model.noise if fitted else 0.005 * self.set_point, p)
         self.effort = float(_each("effort", effort, 0, 1)[0])
-        super().__init__(
-            self._reset, self._step, spaces.Box(low, high, dtype=np.float64), 9 * self.phase // 4, self._observe,
-            dt=dt, termination="neutral", name="Loop",
-        )  # fmt: skip
+        # Noise is read from a random place in a table: a generator would take longer to compile than a run takes.
+        self._noises = np.random.default_rng(0).normal(size=(_NOISES, p))
+
+        actions, horizon = spaces.Box(low, high, dtype=np.float64), 9 * self.phase // 4
+        super().__init__(self._reset, self._step, actions, horizon, self._observe, dt=dt, termination="neutral")
+        self.label = "Loop"
         self.action_names, self.outputs = (model.inputs, model.outputs) if fitted else (_names("u", m), _names("y", p))
         self.observation_names = (*(f"{name} set point" for name in self.outputs), *self.outputs)
+
+    def _sample(self, dt: float, logged: float | None, duration: float) -> float:
+        """Sample every plant with one window of past inputs. Returns the period, which is chosen if `dt` is 0."""
+        longest, m = max(each.delay.max() for each in self.model), self.model[0].inputs
+        dt = dt or _period(logged, duration, longest * m, self.model[0])
+        if longest * m / dt > MAX_DELAY:
+            raise SteepestError(f"The dead time is over {MAX_DELAY // m} samples of {dt:g} s. Give a longer dt.")
+        self.phase = whole_number("The samples in each response", max(round(duration / dt), 60), most=100_000)
+        self.plants = [each.sampled(dt, math.ceil(longest / dt - 1e-9) + 1).causal() for each in self.model]
+        self._steps = np.array([np.block([[a, b], [c @ a, c @ b + d]]) for a, b, c, d, _ in self.plants])
+        return dt
 
     def _move_within_limits(self) -> None:
         """An operating point near a limit leaves no room to step. An integrator, though, has only the one."""
@@ -183,10 +182,16 @@ class Loop(Plant):
                 with np.errstate(all="ignore"):
                     times = {"Ti": own["kp"] / own["ki"]} | ({"Td": own["kd"] / own["kp"]} if "kd" in own else {})
                 facts[f"parallel_form{pair}"] = ", ".join(f"{name} = {value:.5g}" for name, value in own.items())
-                facts[f"standard_form{pair}"] = ", ".join(
-                    [f"K = {own['kp']:.5g}", *(f"{k} = {v:.5g} s" for k, v in times.items())]
-                )
+                standard = [f"K = {own['kp']:.5g}", *(f"{name} = {time:.5g} s" for name, time in times.items())]
+                facts[f"standard_form{pair}"] = ", ".join(standard)
         return facts
+
+
+def _systems_of(model: Model, delay: Any) -> list[System]:
+    """The fitted plant and then its draws, each with `delay` added."""
+    more = _each("delay", delay, 0, len(model.inputs))
+    systems = (System.of(plant, len(model.outputs), len(model.inputs)) for plant in (model.transfers, *model.draws))
+    return [each._replace(delay=each.delay + more[each.source]) for each in systems]
 
 
 def _response_time(system: System) -> tuple[float, bool]:
