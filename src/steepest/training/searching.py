@@ -25,7 +25,6 @@ from steepest.training.driver import Candidate, Driver, EpisodeBudget, Report
 from steepest.training.examiner import Examiner
 
 _AVERAGED = 0.2
-_BLOCK = 6  # Points that share their scenarios, so that a model can tell what the scenarios add.
 _OUTCOMES = ("returns", "lengths", "failed", "cut", "final_rewards")
 
 
@@ -196,7 +195,9 @@ class SurrogateDriver(SearchDriver):
     def advance(self, remaining: int, progress: float) -> Report:
         search, actor, rollouts, examiner = self._search, self._start.actor, self._rollouts, self._steering
         search.is_exact = bool(self.examiner and self.examiner.specification.task.is_deterministic)
-        block, weights = 0 if search.is_exact else search.generation // _BLOCK, self._weights(search.ask()[0])
+        # Enough points share their scenarios to show a slope and a curvature, whatever those scenarios add.
+        block = 0 if search.is_exact else search.generation // (2 * search.size + 2)
+        weights = self._weights(search.ask()[0])
         drawn = seeds.draw(seeds.generator(self._seed, seeds.Purpose.SEARCH, block, 1), self._scenarios)
         scenarios, episodes, excess = np.append(drawn, self._corners), None, np.zeros(0)
         limit = min(remaining // len(scenarios), rollouts.task.max_steps)

@@ -2,6 +2,9 @@
 
 A value is f(z) + g_s(z) + noise, where g_s belongs to the scenario s that it was measured on. The likelihood decides
 how large each part is, so the same search serves exact functions, common scenarios and plain noise.
+
+SciPy's COBYQA does as well on an exact function, but takes every value as exact: with scenarios that differ it can only
+tune to a few fixed ones. The libraries for Bayesian optimisation have no such g_s, or bring PyTorch with them.
 """
 
 import math
