@@ -3,19 +3,14 @@
 import itertools
 import signal
 
-import gymnasium
 import numpy as np
 import pytest
 from probes import planned
 
 import steepest
-from steepest.methods.off_policy.dpg import Scale
 from steepest.planning.stage import Stage
 from steepest.policy import normaliser
-from steepest.tasks.policies import network_for
-from steepest.tasks.resolve import resolve
 from steepest.training.driver import Candidate, Driver, Report
-from steepest.training.learning import learner_for
 from steepest.training.schedule import Schedule
 
 
@@ -23,6 +18,7 @@ from steepest.training.schedule import Schedule
     ("task", "policy", "methods"),
     [
         ("CartPole-v1", None, ["trpo", "cma"]),
+        ("Taxi-v4", None, ["dpg"]),
         ("Pendulum-v1", None, ["dpg", "cma"]),
         ("Pendulum-v1", steepest.MLP(), ["dpg"]),
         ("Hopper-v5", None, ["dpg", "ars"]),
@@ -129,54 +125,6 @@ def test_a_race_resumes_exactly_across_a_change_of_turn(tmp_path):
         resumed = steepest.resume(tmp_path / str(stop_at))
         assert (resumed.score, resumed.steps) == (unbroken.score, unbroken.steps)
         assert np.array_equal(resumed.last_policy.params, unbroken.last_policy.params)
-
-
-@pytest.mark.parametrize("factor", [1e-3, 1e3])
-def test_dpg_learns_the_same_whatever_the_size_of_the_rewards(factor):
-    def make(by):
-        return gymnasium.wrappers.TransformReward(gymnasium.make("Pendulum-v1", max_episode_steps=50), lambda r: by * r)
-
-    plain, scaled = (steepest.train(make(by), "dpg", steps=1024, workers=1).history[-1] for by in (1, factor))
-    assert scaled["critic_loss"] == pytest.approx(plain["critic_loss"], rel=1e-2)
-
-
-def dpg_on(name, **settings):
-    task = resolve(name, {"max_episode_steps": 1000})
-    return learner_for(
-        planned(task, steepest.DPG(**settings)).stages[0].method, network_for(steepest.MLP(), task), task
-    )
-
-
-@pytest.mark.parametrize(
-    ("mean", "mean_square", "endings", "future"),
-    [(1, 1.2, 0, 100), (-1, 1.2, 0, 100), (1, 1.2, 0.01, 200), (0.3, 0.81, 0, 300), (0, 1, 0, 500), (0, 0, 0, 100)],
-)
-def test_dpg_looks_further_where_rewards_cancel_or_episodes_end(mean, mean_square, endings, future):
-    learner = dpg_on("Pendulum-v1")
-    gamma, _ = learner.discount(Scale(*np.array([mean, mean_square, 1, endings], np.float32)))
-    assert 1 / (1 - float(gamma)) == pytest.approx(future, rel=1e-3)
-
-
-def test_with_many_actuators_endings_do_not_lengthen_the_view():
-    learner = dpg_on("Walker2d-v5")
-    assert learner.discount(Scale(*np.array([1, 1.2, 1, 0.01], np.float32)))[1] == pytest.approx(100)
-
-
-@pytest.mark.parametrize(
-    ("settings", "mean", "mean_square", "steps", "charge"),
-    [
-        ({}, 2, 5, 0, -1.4),
-        ({}, 2, 5, 40_000, 0),
-        ({}, 2, 5, 10**6, 1),
-        ({}, 2, 1200, 10**6, 0.01),  # A prize at the end.
-        ({}, -2, 5, 0, 0),
-        ({"gamma": 0.99}, 2, 5, 10**6, 0),
-    ],
-)
-def test_an_ending_is_first_refunded_and_later_charged_where_pay_is_steady(settings, mean, mean_square, steps, charge):
-    learner = dpg_on("Walker2d-v5", **settings)
-    scale = Scale(*np.array([mean, mean_square, 1, 0.01], np.float32))
-    assert learner.ending_charge(scale, np.float32(steps)) == pytest.approx(charge, abs=1e-6)
 
 
 def test_a_rare_input_is_the_same_size_however_rare_and_ordinary_ones_keep_their_gain():

@@ -109,8 +109,10 @@ def _without_gradients(task: Task, policy: Shape | Policy | None, steps: int | N
     if task.natural_scales():
         main = Stage("main", CMA() if searchable else NPG(), policy or linear)
         return [main, *(_model(task, steps) if main.policy == Linear() else ())]
-    bounded = not task.actions.logits and (task.actions.bounded | getattr(task, "servos", False)).all()
-    learner, search = _race(task, Stage("main", DPG() if bounded else TRPO(), policy or MLP()), linear)
+    has_scale = (task.actions.bounded | getattr(task, "servos", False)).all()
+    # On classic control with discrete actions, `trpo` gets there as soon and compiles sooner.
+    replays = has_scale and not (task.actions.logits and task.cheap and not isinstance(task, Plant))
+    learner, search = _race(task, Stage("main", DPG() if replays else TRPO(), policy or MLP()), linear)
     is_affordable = task.cheap or search.patience <= _RIVALS_SHARE * (steps or math.inf)
     return [learner, search] if searchable and is_affordable else [learner]
 

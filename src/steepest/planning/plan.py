@@ -12,7 +12,6 @@ from steepest.core.errors import SteepestError, finite_number, whole_number
 from steepest.evaluation.margins import obstacle
 from steepest.methods.declare import PYTHON_OBJECT, Method
 from steepest.methods.first_order.settings import BPTT
-from steepest.methods.on_policy.settings import OnPolicyMethod
 from steepest.methods.registry import Auto, settings_for
 from steepest.methods.search.settings import ARS, CMA, SearchMethod, Surrogate
 from steepest.planning import auto
@@ -155,8 +154,8 @@ def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
         if not start.actor.size:
             raise SteepestError("This Controller has no parameters to tune.")
         settings = _with_scenarios(stage.method, recipe, task)
-        settings = filled(settings, task, start, steps, recipe.target is not None)
-        if cap and isinstance(settings, OnPolicyMethod):  # A young policy's episodes may be a tenth as long.
+        settings = filled(settings, task, start, steps, recipe.target is not None or bool(recipe.seconds))
+        if cap and settings.family == "learner":  # A young policy's episodes may be a tenth as long.
             most = {"batch": max(cap * min(task.horizon, 1000) // 100, 256), "slots": max(cap // 50, 1)}
             left_open = (name for name in most if getattr(stage.method, name) is None)
             settings = settings.replace({name: min(getattr(settings, name), most[name]) for name in left_open})

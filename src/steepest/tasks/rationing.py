@@ -107,12 +107,7 @@ def _draws(plant: Plant) -> bool:
         episode, *outcome = plant.advance(jnp, begun, action)
         return begun.state, episode.state, plant.sight(jnp, episode), outcome
 
-    program = tracing.trace(results, np.uint64(0), random_moves(plant.actions, 0)[0, 0]).jaxpr
-    reached = {id(program.invars[0])}
-    for equation in program.eqns:
-        if reached.intersection(map(id, equation.invars)):
-            reached.update(map(id, equation.outvars))
-    return bool(reached.intersection(map(id, program.outvars)))
+    return tracing.is_reached(tracing.trace(results, np.uint64(0), random_moves(plant.actions, 0)[0, 0]), slice(1))
 
 
 def _may_be_random(code: Any, key: int | None = None) -> bool:

@@ -24,7 +24,9 @@ class Spent(Exception):
 def _one(episodes: Episodes, index: int) -> Episodes:
     """The first of several takes all of their faults."""
     row, steps = slice(index, index + 1), episodes.lengths[index]
-    whole = trees.map_leaves(lambda _, field: field[row], Episodes(*episodes[:6], info=episodes.info))
+    whole = trees.map_leaves(
+        lambda _, field: field[row], Episodes(*episodes[:6], info=episodes.info, successes=episodes.successes)
+    )
     by_step = trees.map_leaves(lambda _, field: field[:steps, row].copy(), (episodes.trajectories, episodes.step_info))
     faults = () if index else episodes.faults
     return whole._replace(trajectories=by_step[0], step_info=by_step[1], faults=faults, states=episodes.states)
@@ -60,6 +62,7 @@ class CountedRollouts(Rollouts):
         self._is_disturbed, done = False, 0
         pieces: list[Batch] = []
         faults: list[str] = []
+        self.successes = np.zeros(0)
         while done < len(seeds):
             if (room := (self.limit - self.played) // seeds.shape[1]) < 1:
                 self.overhead_steps += done * seeds.shape[1]
@@ -67,6 +70,7 @@ class CountedRollouts(Rollouts):
             steps = slice(done, done + (1 << room.bit_length() - 1))  # Few shapes, since each may be compiled.
             batch, found = self._inner.collect(actor, weights, noise[steps], seeds[steps])
             self.played += int((batch.terminated | batch.truncated).sum())
+            self.successes = np.append(self.successes, self._inner.successes)
             pieces, faults, done = [*pieces, batch], faults + found, steps.stop
         return Batch._make(map(np.concatenate, zip(*pieces, strict=True))), faults
 
@@ -75,7 +79,7 @@ class CountedRollouts(Rollouts):
         is_new = purpose == Purpose.SEARCH and len(seeds) > 1 and not self.is_deterministic
         if is_new or options.get("noise") is not None:
             self.charge(len(seeds))
-            return self._inner.play(actor, weights, seeds, purpose, **options)
+            return self._noted(self._inner.play(actor, weights, seeds, purpose, **options))
         record, limit = self._records or options.get("record", False), options.get("limit") or self.task.max_steps
         rows = (select(weights, None, index)[0] for index in np.arange(len(seeds)))
         keys = [
@@ -94,7 +98,7 @@ class CountedRollouts(Rollouts):
                 if not episode.cut.any():
                     self._kept[keys[index]] = episode._replace(faults=())
         self._kept = dict([*self._kept.items()][-_KEPT:])
-        played = join_episodes([known[key] for key in keys])
+        played = self._noted(join_episodes([known[key] for key in keys]))
         self.overhead_steps -= played.steps  # Whoever asked counts them all.
         return played if options.get("measure") else played._replace(inputs=None)
 
