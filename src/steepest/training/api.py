@@ -33,6 +33,7 @@ from steepest.training.folder import CHECKPOINT, RECORD, START, RunFolder, refus
 from steepest.training.interruption import stop_signals
 from steepest.training.loop import Callback, Trainer
 from steepest.training.run import Run
+from steepest.training.state import State
 
 Announce: TypeAlias = Callable[[str, int], object]
 
@@ -91,7 +92,7 @@ def train(
     planned, identity = plan(recipe, _gpu_unless(cluster)), recipe.task.identity() if path else None
     with _trainer(recipe, planned, workers, cluster, began, identity) as trainer:
         start = recipe.policy if isinstance(recipe.policy, Policy) else None
-        with RunFolder.create(path, trainer.record, start) if path else contextlib.nullcontext() as folder:
+        with RunFolder.create(path, trainer.state.record, start) if path else contextlib.nullcontext() as folder:
             return trainer.run(folder, callback, on_start)
 
 
@@ -168,7 +169,7 @@ def resume(
                 with storage.damage_named(folder.path / CHECKPOINT):
                     trainer.restore(header, arrays, is_ours)
                 del arrays
-            folder.write_record(trainer.record)
+            folder.write_record(trainer.state.record)
             return trainer.run(folder, callback, on_start)
 
 
@@ -206,7 +207,7 @@ def _trainer(
     recipe: Recipe, planned: Plan, workers: int | None, cluster: Any, began: float, identity: Any
 ) -> Iterator[Trainer]:
     with stop_signals(), one_blas_thread(), _rollouts(recipe, planned, workers, cluster) as rollouts:
-        yield Trainer(recipe, planned, rollouts, began, identity)
+        yield Trainer(State(recipe, planned, rollouts, began, identity))
 
 
 def _rollouts(recipe: Recipe, planned: Plan, workers: int | None, cluster: Any) -> Rollouts:

@@ -12,7 +12,7 @@ from steepest.planning.recipe import Recipe
 from steepest.training import migration
 from steepest.training.folder import CHECKPOINT, RECORD, RunFolder, versions
 
-_TOTALS = ("stages", "budget", "patience", "episodes", "seconds")  # Of a plan: what a resume may change.
+_CHANGING = ("stages", "budget", "patience", "episodes", "seconds")  # Of a plan: what a resume may change.
 _FIXED = ("task", "policy", "start", "target", "seed", "validate_every")  # Of a recipe: what it may not.
 _SPECIFICATION = {"require": [], "objective": 1, "corners": []}  # As it was before runs stored one.
 
@@ -89,6 +89,6 @@ def departures(steps: int, first_versions: Mapping[str, str], is_exact: bool, is
 def _is_one_run(header: Mapping[str, Any], record: Mapping[str, Any]) -> bool:
     """By what stays the same through resumes, in any release; and by the plan, within one."""
     one, other = (_SPECIFICATION | stored["recipe"] for stored in (header, record))
-    plans = [stored.get("plan", {}) | dict.fromkeys(_TOTALS) for stored in (header, record)]
+    plans = [stored.get("plan", {}) | dict.fromkeys(_CHANGING) for stored in (header, record)]
     is_planned_alike = plans[0] == plans[1] or plans[0].get("release") != plans[1].get("release")
     return same_method(one, other) and is_planned_alike and all(one[n] == other[n] for n in (*_FIXED, *_SPECIFICATION))
