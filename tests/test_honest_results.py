@@ -1,6 +1,7 @@
 """A run's words and numbers claim no more than was measured."""
 
 import errno
+import functools
 import json
 import os
 import signal
@@ -151,13 +152,11 @@ class Lucky(Point):
 
 
 def test_a_confirmed_target_never_has_a_closing_score_below_it(tmp_path):
-    runs = [
-        steepest.train(limited(Lucky, 1), SEARCH, steps=60, target=0, seed=seed, workers=1, out=tmp_path / str(seed))
-        for seed in range(30)
-    ]
-    confirmed = [run for run in runs if run.stopped == "target"]
-    assert confirmed and all(run.score >= 0 for run in confirmed)
-    assert_same_run(steepest.resume(confirmed[0].out, limited(Lucky, 1), workers=1), confirmed[0])
+    train = functools.partial(steepest.train, limited(Lucky, 1), SEARCH, steps=60, target=0, workers=1)
+    confirmed = {seed: run for seed in range(30) if (run := train(seed=seed)).stopped == "target"}
+    assert confirmed and all(run.score >= 0 for run in confirmed.values())
+    first = train(seed=min(confirmed), out=tmp_path)
+    assert_same_run(steepest.resume(tmp_path, limited(Lucky, 1), workers=1), first)
 
 
 def test_the_description_names_only_what_ran():
