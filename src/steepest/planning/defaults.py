@@ -28,6 +28,16 @@ def default_budget(iteration_steps: int) -> int:
     return max(DEFAULT_STEPS, 300 * iteration_steps)
 
 
+def thoroughness(task: Task, is_hurried: bool) -> float:
+    """0 where time is what counts for `dpg`, and 1 where steps are. More work did not help with discrete actions."""
+    return 0.0 if task.cheap or is_hurried else task.actions.continuous / task.actions.size
+
+
+def replaying_layers(task: Task, is_hurried: bool) -> tuple[int, ...]:
+    """The hidden layers of `dpg`'s policy, unless the user names one."""
+    return (64 + 16 * round(4 * thoroughness(task, is_hurried)),) * 2
+
+
 def gradient_episodes(task: Task, steps: int | None) -> int:
     return int(np.clip((steps or DEFAULT_STEPS) // (200 * task.horizon), 2, np.clip(800 // task.horizon, 8, 64)))
 
@@ -52,8 +62,7 @@ class Case:
 
     @property
     def thoroughness(self) -> float:
-        """0 where time is what counts, and 1 where steps are. More work did not help with discrete actions."""
-        return 0.0 if self.task.cheap or self.is_hurried else self.continuous_share
+        return thoroughness(self.task, self.is_hurried)
 
     @property
     def scarcity(self) -> float:
@@ -224,12 +233,12 @@ DEFAULTS: dict[type[Method], dict[str, Default]] = {
         "average": Default(lambda c: round((8000 + 17_000 * c.continuous_share) / c.scarcity**2),
                            "25,000; 8,000 for discrete actions; down to a ninth on a small budget, at whose end the "
                            "policy is still improving"),
-        "lookahead": Default(lambda c: 5, "5: further rewards would owe too much to the noise"),
+        "lookahead": _by_thoroughness(5, 3, "since further rewards owe more to the noise, and serve only to hurry"),
         "effort": Default(lambda c: 0.015, "0.015, which keeps outputs off their bounds where Q is flat"),
         "whiten": Default(lambda c: True, "true: inputs that move together slow Adam down"),
         "initial_std": Default(lambda c: 0.8, "0.8, which tries the whole of an action's range"),
-        "correlation": Default(lambda c: 0.5 * c.scarcity**0.3 * min(6 / c.task.actions.size, 1),
-                               "0.5, up to 0.7 on a small budget; falling above 6 actions as their noise adds up"),
+        "correlation": Default(lambda c: 0.5 * c.scarcity**0.17 * min(6 / c.task.actions.size, 1),
+                               "0.5, up to 0.6 on a small budget; falling above 6 actions as their noise adds up"),
         "smoothing": Default(lambda c: c.by_actuators(0.12, 0.2),
                              "0.12; up to 0.2 for 6 actions, as their guard against endings"),
         "ending_std": Default(lambda c: c.asked.final_std or 0.2 + c.continuous_share * c.by_actuators(0.1, -0.05),

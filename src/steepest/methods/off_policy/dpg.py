@@ -139,7 +139,7 @@ class DeterministicGradient(Learner[DPG]):
         learn = functools.partial(self._learn, given, self._factors(state.networks, replayed, given))
         networks, losses = jax.lax.scan(learn, state.networks, replayed)
         sound = jnp.isfinite(losses).all() & jnp.isfinite(_flat(jnp, networks.policy.params)).all()
-        networks = jax.tree.map(lambda new, old: jnp.where(sound, new, old), networks, state.networks)
+        networks = jax.lax.cond(sound, lambda: networks, lambda: state.networks)
 
         old, latest, std = state.delivered, networks.policy.params, given.terms.std
         rate = jnp.minimum(fresh / jnp.minimum(self._gentle("average", given.gentleness), steps / 6), 1)
