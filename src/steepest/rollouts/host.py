@@ -79,8 +79,9 @@ class HostRollouts(Rollouts):
                 valid[t] = ~idle
             (ended,) = (is_over if idle is None else is_over | idle).nonzero()
             if len(ended):
-                inputs, is_whole = inputs.copy(), is_over & (step.terminated | (head_start == 0))
-                successes.append(stepper.successes(is_whole.nonzero()[0]))
+                if (flags := self._open.successes(ended)) is not None:
+                    successes.append(flags[(is_over & (step.terminated | (head_start == 0)))[ended]])
+                inputs = inputs.copy()
                 seed[ended], age[ended], head_start[ended], last[ended] = seeds[t, ended], 0, 0, max_steps
                 inputs[ended], memory[ended] = stepper.reset(ended, seed[ended], others_go_on=True)
         self._slots = _Slots(inputs, memory, seed, age, head_start)

@@ -63,14 +63,14 @@ class Copies:
         """The true step of each copy; what each sees now; which have just begun an episode; and the `info`."""
         with self._loan() as loan:
             loan.lend(self._stream, 0, 0)
-            result = self.vector.step(action)
+            result, count = self.vector.step(action), self.count
             try:
                 self.sight, reward, terminated, truncated, info = result
-                reward = np.asarray(reward, float).reshape(self.count)
-                terminated, truncated = (np.asarray(flag, bool).reshape(self.count) for flag in (terminated, truncated))
+                reward, terminated = np.array(reward, float).reshape(count), np.array(terminated, bool).reshape(count)
+                truncated = np.array(truncated, bool).reshape(count)
             except (TypeError, ValueError) as error:
                 raise SteepestError(f"{_FORM}: {error}") from error
-            info = info if isinstance(info, Mapping) else {}
+            info = info if isinstance(info, dict) else {}
             now = successors = flatten(self.sight)
             begun = ended = terminated | truncated
             finals = info.get("final_obs", info.get("final_observation"))
@@ -125,7 +125,7 @@ class Lockstep(Simulations):
         """Also when the slots had better start afresh: the log is long, or most wait for copies that do not end."""
         if self._copies is None or self._copies.user is not self:
             return True
-        return 0 < self._replayed < len(self._log) or 2 * int((self._waited > 1).sum()) > self._count
+        return 0 < self._replayed < len(self._log) or 2 * int((self.idle & self._was_idle).sum()) > self._count
 
     def reset(self, slots: Array, seeds: Array) -> Array:
         """Of every copy. Where they outnumber the slots, those in use are drawn at random, since they may differ."""
@@ -138,8 +138,9 @@ class Lockstep(Simulations):
         self._watch.call, copies.user = (int(seeds[0]), 0), self
         copies.reset(every)
         self._watch.call, self._now = None, self._flatten(copies.sight)[self._rows]
-        self._going, self._is_new, self._time, self._waited = np.arange(count) < len(slots), *np.zeros((3, count), int)
-        self._success = np.full(count, np.nan)
+        self._is_new = self.idle = self._was_idle = np.zeros(count, bool)
+        self._going, self._time, self._steps = np.arange(count) < len(slots), np.zeros(count, int), 0
+        self._success: Array | None = None
         self._log: list[Array] = []
         return self._now[slots]
 
@@ -150,43 +151,56 @@ class Lockstep(Simulations):
         return self._now[slots]
 
     def step(self, actions: Array, running: Array | None) -> Step:
+        """Under an action repeat, a copy that begins its next episode early rests for the remaining steps."""
         going = self._going if running is None else self._going & running
-        self.idle, self._is_new = ~going, np.zeros(self._count, bool)
-        self._waited = (self._waited + 1) * self.idle
-        whole = Step(self._now, np.zeros(self._count), self._is_new, self._is_new)
-        for _ in range(self._repeat):
-            step, begun, said = self._advance(np.where(going[:, None], actions, self._rest))
-            self._time += going
-            if self._limit:
-                step = step._replace(truncated=step.truncated | (self._time == self._limit))
-            ended = step.terminated | step.truncated
-            numbers = dict(self._numbers(said, ended)) if self.reports or "is_success" in said else None
-            if numbers is None and ended.any() and "final_info" in said:
-                numbers = dict(self._numbers(said, ended))
-            self._success = np.where(going, (numbers or {}).get("is_success", np.nan), self._success)
-            whole = whole.then(step._replace(info=numbers if self.reports else None), going)
-            going, self._is_new = going & ~ended, begun | (self._is_new & ~ended)
-        self._going = going
+        self._was_idle, self.idle = self.idle, ~going
+        whole, self._is_new, ended = self._own_step(actions, going)
+        for _ in range(1, self._repeat):
+            going = going & ~ended
+            step, begun, ended = self._own_step(actions, going)
+            whole, self._is_new = whole.then(step, going), begun | (self._is_new & ~ended)
+        self._going = going & ~ended
         return whole
 
-    def successes(self, slots: Array) -> Array:
-        return np.abs(np.sign(self._success[slots]))
+    def successes(self, slots: Array) -> Array | None:
+        return None if self._success is None else np.abs(np.sign(self._success[slots]))
+
+    def _own_step(self, actions: Array, going: Array) -> tuple[Step, Array, Array]:
+        """Also which slots' copies have just begun an episode, and which have ended one."""
+        is_full = np.count_nonzero(going) == len(going)
+        step, begun, said = self._advance(actions if is_full else np.where(going[:, None], actions, self._rest))
+        observation, reward, terminated, truncated, _ = step
+        if self._limit:
+            self._time += going
+            truncated = truncated | (self._time == self._limit)
+        ended, numbers, last = terminated | truncated, None, said.get("final_info")
+        if self.reports or "is_success" in said or (isinstance(last, dict) and "is_success" in last):
+            numbers = dict(self._numbers(said, ended))
+        if self._success is not None or "is_success" in (numbers or ()):
+            before = np.nan if self._success is None else self._success
+            self._success = np.where(going, (numbers or {}).get("is_success", np.nan), before)
+        if not is_full:
+            reward, terminated, truncated = np.where(going, reward, 0.0), terminated & going, truncated & going
+        return Step(observation, reward, terminated, truncated, numbers if self.reports else None), begun, ended
 
     def _advance(self, actions: Array) -> tuple[Step, Array, Mapping[str, Any]]:
-        """One step of the environment's own. The copies that no slot uses rest."""
-        copies, rows = self._copies, self._rows
+        """The copies that no slot uses rest."""
+        copies, rows, self._steps = self._copies, self._rows, self._steps + 1
         assert copies is not None
-        self._log += [actions] * bool(self._replayed and self.runs_on)
-        if not isinstance(rows, slice):
+        if self._replayed and self.runs_on:
+            self._log.append(actions)
+        if is_partial := not isinstance(rows, slice):
             used, actions = actions, np.tile(self._rest, (copies.count, 1))
             actions[rows] = used
-        self._watch.call = int(self._seeds[0]), int(self._time[0]) + 1
+        self._watch.call = int(self._seeds[0]), self._steps
         try:
             step, now, begun, info = copies.step(self._decode(actions), self._flatten)
         finally:
             self._watch.call = None
         self._now = now[rows]
-        return Step._make(None if field is None else field[rows] for field in step), begun[rows], info
+        if is_partial:
+            step = Step._make(None if field is None else field[rows] for field in step)
+        return step, begun[rows], info
 
     def _numbers(self, info: Mapping[str, Any], ended: Array, prefix: str = "") -> Iterator[tuple[str, Array]]:
         """Each array of one number for each copy. `_name` says which copies gave it, and an ending's come last."""
@@ -208,6 +222,8 @@ class Lockstep(Simulations):
         assert self._copies is not None
         layout, count, parts = self._observations, count or self._copies.count, []
         try:
+            if layout.space.kind == "Box":
+                return np.array(sights, float).reshape(count, layout.size)
             for leaf, value in zip(layout.leaves, layout.space.split(sights), strict=True):
                 flat = np.asarray(value).reshape(count, leaf.elements)
                 if is_one_hot(leaf):
@@ -232,7 +248,7 @@ class Lockstep(Simulations):
         if slot or self.disturbed or not self._replayed:
             return {"is_disturbed": np.array(self.disturbed)}
         log: Array = np.array(self._log, self._actions.dtype).reshape(-1, self._count, self._actions.size)
-        slots = {"going": self._going.copy(), "time": self._time.copy(), "waited": self._waited, "now": self._now}
+        slots = {"going": self._going.copy(), "time": self._time.copy(), "idle": self.idle, "now": self._now}
         return slots | {"seeds": self._seeds, "log": log}
 
     def restore(self, slot: int, saved: Mapping[str, Array]) -> bool:
@@ -241,7 +257,7 @@ class Lockstep(Simulations):
         self.reset(np.arange(self._count), saved["seeds"])
         for actions in saved["log"]:
             self._advance(actions)
-        self._going, self._time, self._waited = (np.array(saved[name]) for name in ("going", "time", "waited"))
+        self._going, self._time, self.idle = (np.array(saved[name]) for name in ("going", "time", "idle"))
         return np.array_equal(self._now, saved["now"], equal_nan=True)
 
     def close(self) -> None:
