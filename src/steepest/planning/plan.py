@@ -12,10 +12,12 @@ from steepest.core.errors import SteepestError, finite_number, whole_number
 from steepest.evaluation.margins import obstacle
 from steepest.methods.declare import PYTHON_OBJECT, Method
 from steepest.methods.first_order.settings import BPTT
+from steepest.methods.off_policy.settings import DPG
+from steepest.methods.on_policy.settings import PPO
 from steepest.methods.registry import Auto, settings_for
 from steepest.methods.search.settings import ARS, CMA, SearchMethod, Surrogate
 from steepest.planning import auto
-from steepest.planning.defaults import default_budget, filled
+from steepest.planning.defaults import default_budget, filled, replaying_layers
 from steepest.planning.recipe import Recipe
 from steepest.planning.sizing import Sizes, gpu_sizes
 from steepest.planning.stage import ROLES, Stage
@@ -26,6 +28,8 @@ from steepest.tasks.base import Task
 from steepest.tasks.rationing import too_few
 
 ENDLESS = 10**12  # Steps, for a run that only the clock ends.
+
+_MANY_STEPS = 5_000_000  # From here, thousands of slots on a GPU leave an on-policy learner enough updates.
 
 
 class Validation(NamedTuple):
@@ -133,6 +137,15 @@ def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
     specification = recipe.specification
     cap = recipe.episodes
     steps = min(recipe.steps or ENDLESS, cap * task.horizon) if cap else recipe.steps
+    is_free = not (cap or specification.needs_search or specification.requirements)
+    is_at_home = is_free and task.wants_gpu and has_gpu()  # A JAX environment uses a GPU, however small the run.
+    if (
+        is_at_home
+        and isinstance(method, Auto)
+        and (steps or 0) >= _MANY_STEPS
+        and not isinstance(recipe.policy, Policy)
+    ):
+        return plan(dataclasses.replace(recipe, method=PPO()), has_gpu)
     if cap and isinstance(method, Auto) and (few := auto.few_episodes(task, recipe)):
         stages = [few]
     elif specification.needs_search and isinstance(method, Auto):
@@ -147,6 +160,10 @@ def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
     else:
         usual = MLP() if method.family in ("learner", "first_order") and not task.natural_scales() else Linear()
         stages = [Stage("main", method, None if isinstance(recipe.policy, Policy) else recipe.policy or usual)]
+    is_hurried = recipe.target is not None or bool(recipe.seconds)
+    if recipe.policy is None and isinstance(stages[0].method, DPG) and isinstance(shape := stages[0].policy, MLP):
+        sized = MLP(replaying_layers(task, is_hurried), shape.history)
+        stages = [stage._replace(policy=sized) if stage.role in ("main", "finish") else stage for stage in stages]
     costs, checks = [], _checks(recipe, task)
     for index, stage in enumerate(stages):
         start = recipe.start(stage.policy)
@@ -154,13 +171,12 @@ def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
         if not start.actor.size:
             raise SteepestError("This Controller has no parameters to tune.")
         settings = _with_scenarios(stage.method, recipe, task)
-        settings = filled(settings, task, start, steps, recipe.target is not None or bool(recipe.seconds))
+        settings = filled(settings, task, start, steps, is_hurried)
         if cap and settings.family == "learner":  # A young policy's episodes may be a tenth as long.
             most = {"batch": max(cap * min(task.horizon, 1000) // 100, 256), "slots": max(cap // 50, 1)}
             left_open = (name for name in most if getattr(stage.method, name) is None)
             settings = settings.replace({name: min(getattr(settings, name), most[name]) for name in left_open})
-        is_plain = compiles and not (cap or specification.needs_search or specification.requirements)
-        if is_plain and (sizes := gpu_sizes(task, method, settings, start.actor, recipe.steps)) is not None:
+        if compiles and is_free and (sizes := gpu_sizes(task, method, settings, start.actor, recipe.steps)) is not None:
             sizes = sizes if has_gpu() else None
             settings = filled(method.replace(sizes or {}), task, start, recipe.steps)
         settings.check(task, start.actor)
@@ -184,6 +200,7 @@ def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
         )
     open_ended = steps is None and recipe.target is None and recipe.validate_every != 0
     patience = 150 * min(task.horizon, 1000) * open_ended
+    sizes = {} if is_at_home and sizes is None else sizes
     if sizes is not None:  # Analysing loops on the host would keep the GPU waiting.
         checks = checks._replace(validates=False, steers=False)
     held = specification.to_json() | {"require": [each.text for each in specification.requirements]}

@@ -1,7 +1,6 @@
 """What single steps of a plant show: the action that holds it steady, and the most that a step can pay."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from steepest.core.runtime import jax_scope, jit
 from steepest.core.trees import Array
 from steepest.tasks.base import Task
+from steepest.tasks.plant import vectors
 from steepest.tasks.plant.task import Plant
 
 # A plant's many small operations then compile a quarter sooner and run as fast, and still repeat on a GPU.
@@ -99,8 +99,9 @@ def _starts(plant: Plant) -> Array:
     import jax
 
     with jax_scope():
-        state = jax.eval_shape(lambda seed: _floats(plant.begin(jax.numpy, seed).state)[0], _SEEDS[0])
-    return _step(plant, np.zeros(state.size), np.zeros(plant.actions.size))[0]
+        state = jax.eval_shape(lambda seed: plant.begin(jax.numpy, seed).state, _SEEDS[0])
+    size = sum(jax.tree.leaves(state)[at].size for at in vectors.float_leaves(state))
+    return _step(plant, np.zeros(size), np.zeros(plant.actions.size))[0]
 
 
 def _step(plant: Plant, states: Array, outputs: Array, seeds: Array = _SEEDS) -> tuple[Array, ...]:
@@ -112,29 +113,16 @@ def _step(plant: Plant, states: Array, outputs: Array, seeds: Array = _SEEDS) ->
         return tuple(map(np.asarray, _advance(plant, seeds, *rows)))
 
 
-def _floats(state: Any) -> tuple[Array, Callable[[Array], Any]]:
-    """A state's floats as one vector, and the function that puts such a vector in their place."""
-    import jax
-    from jax.flatten_util import ravel_pytree
-
-    leaves, structure = jax.tree.flatten(state)
-    flat, unravel = ravel_pytree([leaf if jax.numpy.issubdtype(leaf.dtype, np.floating) else None for leaf in leaves])
-
-    def refill(vector: Array) -> Any:
-        pairs = zip(leaves, unravel(vector.astype(flat.dtype)), strict=True)
-        return jax.tree.unflatten(structure, [old if new is None else new for old, new in pairs])
-
-    return flat.astype(float), refill
-
-
 @jit(static_argnums=0, compiler_options=QUICK_TO_COMPILE)
 def _advance(plant: Plant, *rows: Array) -> Any:
     import jax
 
     def advance(seed: Array, state: Array, action: Array) -> tuple[Array, ...]:
         episode = plant.begin(jax.numpy, seed)
-        start, refill = _floats(episode.state)
-        episode, *outcome = plant.advance(jax.numpy, episode._replace(state=refill(state)), action)
-        return start, _floats(episode.state)[0], *outcome
+        first, floats = episode.state, vectors.float_leaves(episode.state)
+        episode, *outcome = plant.advance(
+            jax.numpy, episode._replace(state=vectors.unpack(state, first, floats)), action
+        )
+        return *(vectors.pack(jax.numpy, each, floats) for each in (first, episode.state)), *outcome
 
     return jax.vmap(advance)(*rows)

@@ -11,6 +11,7 @@ from steepest.core.trees import Array
 from steepest.policy.actors.base import Actor, Weights
 from steepest.policy.shapes import Linear
 from steepest.tasks.base import Task
+from steepest.tasks.plant import vectors
 from steepest.tasks.plant.probing import is_users_plant
 from steepest.tasks.plant.task import Plant
 from steepest.tasks.policies import network_for
@@ -25,7 +26,7 @@ def gradient_obstacle(task: Task, actor: Actor) -> str | None:
     """Why reverse mode gives nothing to follow for this policy on a task in its fastest form, or None."""
     if not (isinstance(task, Plant) or task.natural_scales()):
         return "it needs a Plant that JAX can trace, or a LinearSystem"
-    if not all(leaf.kind == "Box" and leaf.dtype.startswith("float") for leaf in task.actions.leaves):
+    if not vectors.is_continuous(task.actions):
         return "its actions are discrete"
     if not actor.traceable:
         return "JAX cannot trace the Controller's function"

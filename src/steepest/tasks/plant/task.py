@@ -39,7 +39,7 @@ class Plant(Dynamics):
 
     cheap = True
     max_slots = 1024
-    is_twin = False  # Of a Gymnasium environment, which must train alike whether or not it has one.
+    is_twin = False  # Of another library's environment: it is neither probed nor differentiated unasked.
 
     def __init__(
         self,
