@@ -209,9 +209,10 @@ def test_threads_and_resuming_change_nothing_with_every_effect_on(tmp_path):
     task = puck(
         model.replace('qpos="3 0"', 'qpos="3 0 0"'),
         observe=["place", "speed", "acceleration"],
-        reward=lambda sim, u: -(sim.qpos[:, 0] ** 2) - 1e-3 * sim.cfrc_ext[:, 1, 5],
+        reward=lambda sim, u: -((sim.qpos[:, 0] - sim.command.aim) ** 2) - 1e-3 * sim.cfrc_ext[:, 1, 5],
         terminated=lambda sim: abs(sim.qpos[:, 0]) > 1.2,
         reset=scatter,
+        command={"aim": (-1, 1)},
         randomize=dict.fromkeys(["mass", "friction", "gain", "damping"], (0.5, 1.5)),
         noise=0.01,
         bias=0.01,
@@ -220,7 +221,7 @@ def test_threads_and_resuming_change_nothing_with_every_effect_on(tmp_path):
         horizon=23,
         dt=0.05,
     )
-    options = {"method": "trpo", "policy": steepest.Linear(history=2), "steps": 8200}
+    options = {"method": steepest.TRPO(batch=256), "policy": steepest.Linear(history=2), "steps": 1100}
 
     def interrupt(row):
         if row["iteration"] == 2:

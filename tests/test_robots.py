@@ -1,14 +1,12 @@
 """Position servos, and the command that an episode draws."""
 
 import json
-import signal
 
 import numpy as np
 import pytest
-from probes import assert_same_run
 
 import steepest
-from steepest import MujocoTask, Push, SteepestError
+from steepest import MujocoTask, SteepestError
 from steepest.planning.recipe import Recipe
 from steepest.planning.start import starting_units
 from steepest.tasks.facts import differences
@@ -195,19 +193,6 @@ def test_the_command_is_part_of_the_tasks_identity():
     assert not differences(facts(aiming()), facts(aiming()))
     for other in (aiming(command=RANGES | {"aim": (-2, 3)}), aiming().commanded(aim=1)):
         assert differences(facts(aiming()), facts(other))
-
-
-def test_threads_and_resuming_change_no_command(tmp_path):
-    task = aiming(horizon=23, delay=1, push=Push("marker", 1.0))
-    options = {"method": steepest.TRPO(batch=256), "policy": "linear", "steps": 1100}
-
-    def interrupt(row):
-        if row["iteration"] == 2:
-            signal.raise_signal(signal.SIGINT)
-
-    whole = steepest.train(task, workers=1, **options)
-    assert steepest.train(task, workers=3, out=tmp_path, callback=interrupt, **options).steps < whole.steps
-    assert_same_run(steepest.resume(tmp_path, task, workers=2), whole)
 
 
 @pytest.mark.parametrize(

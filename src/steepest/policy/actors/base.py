@@ -107,11 +107,6 @@ class Actor(abc.ABC):
         """Whether its episodes must run one at a time."""
         return False
 
-    @property
-    def definition(self) -> tuple[Any, ...]:
-        """What decides a run from this start, besides the weights."""
-        return ()
-
     @functools.cached_property
     def units(self) -> tuple[Array, Array, Array, Array]:
         """(offset, scale, low, high) of each element of the flat action, as rows. The offset is the resting action."""

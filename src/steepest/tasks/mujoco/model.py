@@ -96,26 +96,25 @@ def control_space(model: Any) -> spaces.Box:
 
 def control_names(model: Any) -> tuple[str, ...]:
     """A name for each control. Some actuators take several."""
-    widths = enumerate(model.actuator_ctrlnum.tolist())
-    return tuple(name for i, n in widths for name in element_names(model.actuator(i).name or f"actuator{i}", n))
+    return _column_names(model, "actuator", model.actuator_ctrlnum)
 
 
-def joint_state_names(model: Any, field: str) -> list[str]:
-    """A name for each column of "qpos" or "qvel"."""
-    starts, total = (model.jnt_qposadr, model.nq) if field == "qpos" else (model.jnt_dofadr, model.nv)
-    widths = enumerate(np.diff(starts, append=total).tolist())
-    return [name for i, n in widths for name in element_names((model.joint(i).name or f"joint{i}") + f".{field}", n)]
+def joint_state_names(model: Any) -> tuple[str, ...]:
+    """A name for each column of qpos, and then of qvel."""
+    positions = _column_names(model, "joint", np.diff(model.jnt_qposadr, append=model.nq), ".qpos")
+    return positions + _column_names(model, "joint", np.diff(model.jnt_dofadr, append=model.nv), ".qvel")
+
+
+def _column_names(model: Any, kind: str, widths: Array, suffix: str = "") -> tuple[str, ...]:
+    names = ((getattr(model, kind)(index).name or f"{kind}{index}") + suffix for index in range(len(widths)))
+    return tuple(each for name, width in zip(names, widths, strict=True) for each in element_names(name, width))
 
 
 def sensor_columns(model: Any, names: list[str]) -> tuple[Array, list[str]]:
     """The columns of `sensordata` for the named sensors, in that order, and each column's name."""
     known = [model.sensor(index).name for index in range(model.nsensor)]
-    columns: list[int] = []
-    labels: list[str] = []
-    for name in names:
-        if name not in known:
-            raise unknown("sensor", name, known)
-        first, width = model.sensor(name).adr[0], model.sensor(name).dim[0]
-        columns += range(first, first + width)
-        labels += element_names(name, width)
-    return np.array(columns, int), labels
+    for name in sorted(set(names) - set(known)):
+        raise unknown("sensor", name, known)
+    sensors = list(map(model.sensor, names))
+    columns = [sensor.adr[0] + entry for sensor in sensors for entry in range(sensor.dim[0])]
+    return np.array(columns, int), [name for sensor in sensors for name in element_names(sensor.name, sensor.dim[0])]

@@ -45,10 +45,12 @@ def servo_controls(model: Any) -> Array:
     return np.isfinite(set_points(model, model.actuator_length0[None])[0])
 
 
-def servo_units(task: Any, may_play: bool) -> Units:
-    """For a `MujocoTask`. Its other actuators keep their usual units."""
+def servo_units(task: Any, may_play: bool = True) -> Units | None:
+    """For a `MujocoTask`, if it has position servos. Its other actuators keep their usual units."""
+    if not task.servos.any():
+        return None
     middle, half_range = task.actions.units()
-    servos, data = servo_controls(task.model), mujoco.MjData(task.model)
+    servos, data = task.servos, mujoco.MjData(task.model)
     poses, given = [], []
     for seed in range(_STARTS):
         task.begin(data, seed)
@@ -56,6 +58,7 @@ def servo_units(task: Any, may_play: bool) -> Units:
         poses.append(set_points(task.model, data.actuator_length[None])[0])
         given.append(np.where(data.ctrl != 0, data.ctrl, poses[-1]))
     per_radian = _per_radian(task.model, data)
+    full = np.where(per_radian > 0, per_radian, half_range)  # A servo that only slides has no radian but its range.
     widest = np.where(task.actions.bounded, half_range, np.inf)
     pose, own = (
         np.where(servos, np.clip(np.mean(rows, axis=0), task.actions.low, task.actions.high), middle)
@@ -63,9 +66,7 @@ def servo_units(task: Any, may_play: bool) -> Units:
     )
 
     def scale(angle: float) -> Array:
-        return np.where(
-            servos, np.minimum(angle * np.where(per_radian > 0, per_radian, half_range), widest), half_range
-        )
+        return np.where(servos, np.minimum(angle * full, widest), half_range)
 
     if not may_play:
         return Units.of(own, scale(_UNTRIED))

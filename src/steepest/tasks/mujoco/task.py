@@ -14,7 +14,7 @@ from gymnasium import spaces
 from steepest.core import seeds
 from steepest.core.errors import SteepestError, finite_number, unknown, whole_number
 from steepest.core.trees import Array
-from steepest.policy.spaces import Units, element_names
+from steepest.policy.spaces import element_names
 from steepest.tasks.base import MAX_HORIZON, Simulations, Task, Termination, checked_termination
 from steepest.tasks.mujoco.commands import UNNAMED, CommandLike, Commands
 from steepest.tasks.mujoco.model import (
@@ -43,7 +43,13 @@ class MujocoTask(Task):
     for each; see `Sim`. `observe` gives an array, or a list or dict of arrays to be joined. It may instead
     be a list of sensor names; by default it is qpos and qvel. `reset(data, rng)` sets one episode's start
     in a freshly reset `MjData`, or is a keyframe's name. `dt` is the control period in seconds, a whole
-    number of the model's time steps.
+    number of the model's time steps. A relative path starts at the working folder.
+
+    MuJoCo fills some fields only on request, and reading one is that request. `subtree_linvel`, `subtree_angmom` and
+    `energy` are as current as velocities. `cacc`, `cfrc_int` and `cfrc_ext` are what `mj_rnePostConstraint` gives
+    straight after the step. All but `energy` are computed for one simulation at a time, so a sensor is faster.
+    A callback such as `mjcb_passive` must be a C function. MuJoCo cannot save the state of sleep or IPC, so with
+    those a resumed run restarts the episodes that were under way.
 
     Args:
         command: What each episode asks of the robot: {name: (low, high)} for uniform draws, or `command(rng)` giving
@@ -53,8 +59,8 @@ class MujocoTask(Task):
         randomize: {field: (low, high)}, a range of factors drawn for each episode and each object. A field
             is "mass", "friction", "frictionloss", "gain" or "damping"; "mass:NAME" picks one object.
         noise, bias: The standard deviation of the error added to the observation at each step, and once
-            for each episode: one number, one for each input, or {name: number}.
-        delay: How many control steps pass before an action reaches the actuators.
+            for each episode: one number, one for each input, or {name: number}. The functions see true values.
+        delay: How many control steps pass before an action reaches the actuators. `reward` sees it at once.
         push: Random pushes on one body.
         termination: "failure" (never better than surviving), "goal" or "neutral". If it is not given, ending is
             taken as a failure, and training stops to ask if the step that ends episodes pays more than others.
@@ -63,6 +69,7 @@ class MujocoTask(Task):
     """
 
     path = "mujoco"
+    servo_units = servo_units
 
     def __init__(
         self,
@@ -106,9 +113,8 @@ class MujocoTask(Task):
         self.action_space = control_space(self.model)
         self.action_names = control_names(self.model)
         self.servos = servo_controls(self.model)
-        joints = (*joint_state_names(self.model, "qpos"), *joint_state_names(self.model, "qvel"))
         commanded = self.commands.names if self.commands else ()
-        self.state_names = (*joints, *commanded)
+        self.state_names = (*joint_state_names(self.model), *commanded)
         self.observe: Callable[[Sim], Any] = _joint_state
         if callable(observe):
             self.observe = observe
@@ -134,10 +140,6 @@ class MujocoTask(Task):
             more = {"command": self.commands.view(row)} if self.commands and self._reset_takes_command else {}
             self.reset(data, np.random.default_rng(seed), **more)
         return row
-
-    def servo_units(self, may_play: bool = True) -> Units | None:
-        """For a new network, if the model has position servos."""
-        return servo_units(self, may_play) if self.servos.any() else None
 
     def commanded(self, command: Any = None, /, **parts: Any) -> Self:
         """This task with the same command in every episode, or with the named parts of it fixed."""

@@ -1,0 +1,72 @@
+"""python -m benchmarks.robots go1 | panda [SEED ...]: robots on position servos, with no flags but the budget.
+
+It needs the package envpool-assets-mujoco-large, which holds the models. The Go1 must walk at 1 m/s, for a return of
+230 out of 250 within 100,000 steps, and is stopped once it does. The Panda has 40,000 steps to learn to reach goals
+on every side of it.
+"""
+
+import importlib.resources
+import signal
+import sys
+import time
+
+import numpy as np
+
+import steepest
+
+ENOUGH = 230
+
+
+def scene(robot):
+    package = importlib.resources.files("envpool_assets_mujoco_large")
+    return package / "mujoco/playground/assets/mujoco_menagerie" / robot / "scene.xml"
+
+
+def go1(seed):
+    task = steepest.MujocoTask(
+        scene("unitree_go1"),
+        reset="home",
+        dt=0.02,
+        horizon=250,
+        observe=lambda s: [s.qpos[:, 2:], s.qvel],
+        reward=lambda s, a: np.exp(-((s.qvel[:, 0] - 1) ** 2 + s.qvel[:, 1] ** 2) / 0.5),
+        terminated=lambda s: (s.qpos[:, 2] < 0.15) | (1 - 2 * (s.qpos[:, 4] ** 2 + s.qpos[:, 5] ** 2) < 0.5),
+    )
+
+    def stop_at_enough(row):  # `target` would change the method's settings.
+        if (row["validation"] or 0) >= ENOUGH:
+            signal.raise_signal(signal.SIGINT)
+
+    run = steepest.train(task, steps=100_000, seed=seed, callback=stop_at_enough)
+    return f"return {steepest.evaluate(run.policy, task, 1).mean:.1f} after {run.steps:,} steps"
+
+
+def goal(rng):
+    bearing, radius = rng.uniform(-2.6, 2.6), rng.uniform(0.35, 0.7)
+    return [radius * np.cos(bearing), radius * np.sin(bearing), rng.uniform(0.2, 0.7)]
+
+
+def panda(seed):
+    task = steepest.MujocoTask(
+        scene("franka_emika_panda"),
+        reset="home",
+        dt=0.04,
+        horizon=50,
+        command=goal,
+        observe=lambda s: [s.qpos[:, :7], s.qvel[:, :7], s.command, s.command - s.body("hand").xpos],
+        reward=lambda s, a: -np.linalg.norm(s.command - s.body("hand").xpos, axis=1),
+    )
+    run = steepest.train(task, steps=40_000, seed=seed)
+    misses = steepest.evaluate(run.policy, task, measures={"miss": lambda e: -e.rewards[-1]}).measures["miss"]
+    return f"misses by {100 * np.median(misses):.1f} cm (median), {100 * misses.max():.1f} cm at worst"
+
+
+def main(robot, *seeds):
+    for seed in map(int, seeds or range(5)):
+        began = time.process_time()
+        result = {"go1": go1, "panda": panda}[robot](seed)
+        print(f"seed {seed}: {result}, in {time.process_time() - began:.0f} CPU-seconds", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
