@@ -233,7 +233,7 @@ DEFAULTS: dict[type[Method], dict[str, Default]] = {
         "average": Default(lambda c: round((8000 + 17_000 * c.continuous_share) / c.scarcity**2),
                            "25,000; 8,000 for discrete actions; down to a ninth on a small budget, at whose end the "
                            "policy is still improving"),
-        "lookahead": _by_thoroughness(5, 3, "since further rewards owe more to the noise, and serve only to hurry"),
+        "lookahead": Default(lambda c: 5, "5: further rewards would owe too much to the noise"),
         "effort": Default(lambda c: 0.015, "0.015, which keeps outputs off their bounds where Q is flat"),
         "whiten": Default(lambda c: True, "true: inputs that move together slow Adam down"),
         "initial_std": Default(lambda c: 0.8, "0.8, which tries the whole of an action's range"),

@@ -29,7 +29,7 @@ from steepest.policy.actors.base import Weights
 _CRITIC_STEPS = 2  # For each step of the policy.
 _POLICY_DAMPING, _CRITIC_DAMPING = 1.0, 0.3
 _WHITENING_ROUNDS = 4  # The inputs of this many rounds measure what is to be whitened.
-_FEWEST_REWARDS, _SETTLING_SAMPLES = 2, 4e6
+_FEWEST_REWARDS, _SETTLING_SAMPLES = 2, 1.5e6
 _SMALL_BODY, _LARGE_BODY = 25, 60  # Inputs that vary.
 _GENTLEST = {
     "step_size": 1 / 6,
@@ -132,7 +132,7 @@ class DeterministicGradient(Learner[DPG]):
         scale = rewards.rescaled(state.scale, batch, charged.reward, jnp.minimum(2 * fresh / steps, 1))
         given = self._conditions(scale, moments, steps, seeds.derive(seed, np.uint64(0)))
         taken = charged._replace(action=improvement.limit(self.actor, charged.action))
-        memory = replay.add(state.memory, taken, given.gamma, self._lookahead(steps, given.gentleness))
+        memory = replay.add(state.memory, taken, given.gamma, self._lookahead(steps, given))
         state = State(state.networks, state.acting, self._renormalised(state, charged, moments), moments, scale, memory)
 
         replayed = self._replayed(state, seeds.derive(seed, np.uint64(1)), fresh, given)
@@ -179,10 +179,10 @@ class DeterministicGradient(Learner[DPG]):
     def _gentle(self, setting: str, gentleness: Array) -> Array:
         return float(getattr(self.settings, setting)) * _GENTLEST[setting] ** gentleness
 
-    def _lookahead(self, steps: Array, gentleness: Array) -> Array:
-        """Many rewards teach a young Q sooner. But they carry the exploration's noise, so a practised Q takes fewer."""
-        first, last = self._gentle("lookahead", gentleness), min(self.settings.lookahead, _FEWEST_REWARDS)
-        youth = jnp.exp(-steps * self.settings.replays / _SETTLING_SAMPLES)
+    def _lookahead(self, steps: Array, given: Conditions) -> Array:
+        """More rewards teach a young Q sooner, and show an ending coming. Otherwise they only add noise."""
+        first, last = self._gentle("lookahead", given.gentleness), min(self.settings.lookahead, _FEWEST_REWARDS)
+        youth = jnp.where(given.terms.ends, 1, jnp.exp(-steps * self.settings.replays / _SETTLING_SAMPLES))
         return jnp.round(last + jnp.maximum(first - last, 0) * youth).astype(int)
 
     def _renormalised(self, state: State, batch: Batch, moments: Moments) -> Weights:
