@@ -1,16 +1,15 @@
 """python -m benchmarks.control_suite [tuning | reporting | TASK ...]: dm_control, with no flags but the budget.
 
-It needs dm_control and shimmy. Each action is held for two steps, so an episode is 500 actions and pays up to 1,000.
+It needs dm_control. Each action is held for two steps, so an episode is 500 actions and pays up to 1,000.
 Change defaults on the strength of the tuning tasks only, so that the others still say how Steepest does on a new task.
 """
 
 import argparse
 import functools
 import os
-import statistics
 import time
 
-import gymnasium
+import numpy as np
 
 import steepest
 
@@ -43,36 +42,34 @@ GROUPS = {
 PUBLISHED = GROUPS["tuning"] | GROUPS["reporting"]
 
 
-class HeldTwice(gymnasium.Wrapper):
-    def step(self, action):
-        _, first, *_ = self.env.step(action)  # No episode ends on an odd step.
-        observation, second, *rest = self.env.step(action)
-        return observation, first + second, *rest
-
-
 def make(name):
     os.environ.setdefault("MUJOCO_GL", "disable")
     from dm_control import suite
-    from shimmy.dm_control_compatibility import DmControlCompatibilityV0
 
-    environment = DmControlCompatibilityV0(suite.load(*name.split("-")))
-    return gymnasium.wrappers.TimeLimit(HeldTwice(environment), 500)
+    return suite.load(*name.split("-"))
+
+
+def measure(name, steps, seed, workers):
+    """The return over fresh episodes, and the seconds that training took."""
+    task, held = functools.partial(make, name), {"env_args": {"action_repeat": 2}, "workers": workers}
+    began = time.perf_counter()
+    policy = steepest.train(task, steps=steps, seed=seed, **held).policy
+    seconds = time.perf_counter() - began
+    return steepest.evaluate(policy, task, episodes=30, **held).mean, seconds
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=["tuning"])
     parser.add_argument("--steps", type=int, default=100_000)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[100])
     parser.add_argument("--workers", type=int)
     asked, rows = parser.parse_args(), []
     print("| Task | Return | Seconds | SimbaV2 at 100,000 |\n|---|---|---|---|")
     for name in (name for group in asked.tasks for name in GROUPS.get(group, [group])):
-        train, began = functools.partial(steepest.train, functools.partial(make, name)), time.perf_counter()
-        scores = [train(steps=asked.steps, seed=seed, workers=asked.workers).score for seed in asked.seeds]
-        rows.append((statistics.mean(scores), (time.perf_counter() - began) / len(scores)))
+        rows.append(np.mean([measure(name, asked.steps, seed, asked.workers) for seed in asked.seeds], axis=0))
         print(f"| {name} | {rows[-1][0]:.0f} | {rows[-1][1]:.0f} | {PUBLISHED.get(name, '')} |", flush=True)
-    print("| Mean | {:.0f} | {:.0f} | |".format(*map(statistics.mean, zip(*rows, strict=True))))
+    print("| Mean | {:.0f} | {:.0f} | |".format(*np.mean(rows, axis=0)))
 
 
 if __name__ == "__main__":

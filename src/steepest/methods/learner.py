@@ -30,7 +30,8 @@ class Learner(abc.ABC, Generic[Settings]):
     horizon: int
     finite_horizon: bool
 
-    off_policy: ClassVar[bool] = False  # If so, the next batch is collected while it updates.
+    # If so, `update` is `learn(*remember(...))`, and the next batch is collected while it runs.
+    off_policy: ClassVar[bool] = False
 
     @abc.abstractmethod
     def initial(self, rng: np.random.Generator, start: Weights) -> Any: ...

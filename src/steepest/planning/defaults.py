@@ -35,7 +35,7 @@ def thoroughness(task: Task, is_hurried: bool) -> float:
 
 def replaying_layers(task: Task, is_hurried: bool) -> tuple[int, ...]:
     """The hidden layers of `dpg`'s policy, unless the user names one."""
-    return (64 + 16 * round(4 * thoroughness(task, is_hurried)),) * 2
+    return (_width(task, 64 * 2 ** thoroughness(task, is_hurried), 128),) * 2
 
 
 def gradient_episodes(task: Task, steps: int | None) -> int:
@@ -125,9 +125,9 @@ def _by_thoroughness(quick: float, thorough: float, reason: str) -> Default:
     return Default(lambda c: type(quick)(round(quick * (thorough / quick) ** c.thoroughness, 6)), text)
 
 
-def _critic_width(c: Case) -> int:
-    width = 96 * max(c.task.actions.size / 6, 1) ** 0.6 * 1.8**c.thoroughness
-    return 16 * min(round(width / 16), 16)
+def _width(task: Task, usual: float, most: int) -> int:
+    """Grows with the elements of an action beyond 6. Inputs are no guide, since many may say nothing."""
+    return min(16 * round(usual * max(task.actions.size / 6, 1) ** 0.6 / 16), most)
 
 
 def _on_a_cpu(value: float) -> Default:
@@ -219,8 +219,8 @@ DEFAULTS: dict[type[Method], dict[str, Default]] = {
                                  "40,000 for long episodes, in which a young policy gets stuck"),
         "batch": Default(lambda c: 512, "512, so that the policy that acts is never far behind"),
         "slots": Default(lambda c: min(32, c.task.max_slots), "32, or 16 copies of an environment, which may be large"),
-        "critic_width": Default(_critic_width, "96, rising above 6 actions; 1.8 times that where steps count for more "
-                                "than time; at most 256"),
+        "critic_width": Default(lambda c: _width(c.task, 96 * 1.8**c.thoroughness, 256),
+                                "96, rising above 6 actions; 1.8 times that where steps count for more; at most 256"),
         "replays": Default(lambda c: round(20 * 1.4**c.thoroughness * c.scarcity * min(176 / c.now.critic_width, 1)),
                            "20; from 28 to 84 as fewer steps must be made the most of; fewer for a very wide Q"),
         "minibatch": _by_thoroughness(128, 256, "which a wider Q fits more cheaply"),

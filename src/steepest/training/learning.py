@@ -59,10 +59,15 @@ class LearnerDriver(Driver):
 
     def _learn(self, batch: Batch, rng: np.random.Generator, progress: float) -> dict[str, Any]:
         """An off-policy learner is left running, so that it works while the next batch is collected."""
-        earlier = self._fetch() if self._learner.off_policy else None
+        learner, seed = self._learner, seeds.draw(rng)
         with jax_scope(self._rollouts.on_gpu):
-            self._state, self._info = _update(self._learner, self._state, batch, seeds.draw(rng), np.float64(progress))
-        return self._fetch() if earlier is None else earlier
+            if not learner.off_policy:
+                self._state, self._info = _update(learner, self._state, batch, seed, np.float64(progress))
+                return self._fetch()
+            earlier = self._fetch()
+            # Compiled as one program, these would take twice the memory: half a gigabyte.
+            self._state, self._info = _learn(learner, *_remember(learner, self._state, batch, seed))
+        return earlier
 
     def snapshot(self) -> dict[str, Array]:
         own = {"iteration": self._iteration, "acting": self._acting, "delivered": self._delivered}
@@ -196,6 +201,16 @@ class EpisodeDriver(LearnerDriver):
 @jit(static_argnums=0, donate_argnums=1)
 def _update(learner: Learner[Any], state: Any, batch: Batch, seed: Array, progress: Array) -> tuple[Any, Info]:
     return learner.update(state, batch, seed, progress)
+
+
+@jit(static_argnums=0, donate_argnums=1)
+def _remember(learner: Any, state: Any, batch: Batch, seed: Array) -> Any:
+    return learner.remember(state, batch, seed)
+
+
+@jit(static_argnums=0, donate_argnums=1)
+def _learn(learner: Any, state: Any, *replayed: Any) -> Any:
+    return learner.learn(state, *replayed)
 
 
 @jit(static_argnums=(0, 1), donate_argnums=2)

@@ -79,6 +79,7 @@ class Conditions(NamedTuple):
     gamma: Array
     view: Array
     slowing: Array
+    averaging: Array  # The latest policy's share in the one delivered.
     terms: Terms
 
 
@@ -126,24 +127,27 @@ class DeterministicGradient(Learner[DPG]):
         return noise
 
     def update(self, state: State, batch: Batch, seed: Array, progress: Array) -> tuple[State, Info]:
+        return self.learn(*self.remember(state, batch, seed))
+
+    def remember(self, state: State, batch: Batch, seed: Array) -> tuple[State, Conditions, Minibatches]:
         fresh = batch.reward.size
         charged, moments = self.prepare(batch, state.moments)
         steps = (state.memory.added + fresh).astype(jnp.float32)
         scale = rewards.rescaled(state.scale, batch, charged.reward, jnp.minimum(2 * fresh / steps, 1))
-        given = self._conditions(scale, moments, steps, seeds.derive(seed, np.uint64(0)))
+        given = self._conditions(scale, moments, steps, fresh, seeds.derive(seed, np.uint64(0)))
         taken = charged._replace(action=improvement.limit(self.actor, charged.action))
         memory = replay.add(state.memory, taken, given.gamma, self._lookahead(steps, given))
         state = State(state.networks, state.acting, self._renormalised(state, charged, moments), moments, scale, memory)
+        return state, given, self._replayed(state, seeds.derive(seed, np.uint64(1)), fresh, given)
 
-        replayed = self._replayed(state, seeds.derive(seed, np.uint64(1)), fresh, given)
-        learn = functools.partial(self._learn, given, self._factors(state.networks, replayed, given))
+    def learn(self, state: State, given: Conditions, replayed: Minibatches) -> tuple[State, Info]:
+        learn = functools.partial(self._round, given, self._factors(state.networks, replayed, given))
         networks, losses = jax.lax.scan(learn, state.networks, replayed)
         sound = jnp.isfinite(losses).all() & jnp.isfinite(_flat(jnp, networks.policy.params)).all()
         networks = jax.lax.cond(sound, lambda: networks, lambda: state.networks)
 
         old, latest, std = state.delivered, networks.policy.params, given.terms.std
-        rate = jnp.minimum(fresh / jnp.minimum(self._gentle("average", given.gentleness), steps / 6), 1)
-        averaged = old.params + rate * (_flat(jnp, self.actor.narrowed(latest)) - old.params)
+        averaged = old.params + given.averaging * (_flat(jnp, self.actor.narrowed(latest)) - old.params)
         delivered = old._replace(params=averaged, spread=self._spread(jnp, std))
         acting = _flat(jnp, self.actor.evened(latest, given.terms.ends))
         info = {"std": std, "gamma": given.gamma, "critic_loss": losses.mean()}
@@ -153,7 +157,7 @@ class DeterministicGradient(Learner[DPG]):
         actions = self.network.actions
         return xp.where(np.arange(actions.outputs) < actions.continuous, std, 1).astype(np.float32)
 
-    def _conditions(self, scale: Scale, moments: Moments, steps: Array, seed: Array) -> Conditions:
+    def _conditions(self, scale: Scale, moments: Moments, steps: Array, fresh: int, seed: Array) -> Conditions:
         settings, ends, gentleness = self.settings, scale.endings > 0, self.gentleness(scale, moments)
         gamma, view = rewards.discount(settings, self.horizon, scale, gentleness)
         slowing, final = 1 / (1 + steps / settings.anneal), jnp.where(ends, settings.ending_std, settings.final_std)
@@ -167,7 +171,8 @@ class DeterministicGradient(Learner[DPG]):
             rewards.TYPICAL_VALUE / view,
             seeds.normal(jnp, seed, shape[0] * shape[1]).astype(jnp.float32).reshape(shape),
         )
-        return Conditions(gentleness, gamma, view, slowing, terms)
+        averaging = jnp.minimum(fresh / jnp.minimum(self._gentle("average", gentleness), steps / 6), 1)
+        return Conditions(gentleness, gamma, view, slowing, averaging, terms)
 
     def gentleness(self, scale: Scale, moments: Moments) -> Array:
         """From 0 to 1 as a body that can fall gets larger: more easily upset, and with more errors in Q to exploit."""
@@ -232,7 +237,7 @@ class DeterministicGradient(Learner[DPG]):
             ([whitening.factor(own, _CRITIC_DAMPING, True, for_q) for own in q_inputs], for_q),
         )
 
-    def _learn(
+    def _round(
         self, given: Conditions, factors: Factors, networks: Networks, replayed: Minibatches
     ) -> tuple[Networks, Array]:
         """A few steps of Q toward its targets, then one of the policy toward what Q prefers."""
