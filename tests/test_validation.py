@@ -1,7 +1,9 @@
 """Which policy is delivered, and when a run may stop. A candidate's weights here are just its quality."""
 
 import types
+import typing
 
+import gymnasium
 import numpy as np
 import pytest
 from probes import Point, limited
@@ -10,6 +12,7 @@ import steepest
 from steepest.core.batch import Episodes
 from steepest.core.objective import Objective
 from steepest.planning.plan import validation_sizes
+from steepest.policy.actors.base import Weights
 from steepest.training.allowance import Allowance
 from steepest.training.driver import Candidate
 from steepest.training.validation import Validator
@@ -110,6 +113,39 @@ def test_screens_that_near_the_target_come_more_often_whatever_training_returns(
         validator.check(candidate(quality), 1)
         validator.allowance.ledger.credit += 6000
     assert near.allowance.is_due(6000) and not far.allowance.is_due(6000)
+
+
+class Fixed(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Box(-9, 9, (1,), np.float64)
+    taken: typing.ClassVar = []
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.ones(1), {}
+
+    def step(self, action):
+        self.taken.append(action[0])
+        return np.ones(1), -((action[0] - 1) ** 2), False, True, {}
+
+
+@pytest.mark.parametrize("target", [None, -0.01])
+def test_without_randomness_one_episode_validates_confirms_and_scores(target):
+    task = lambda: gymnasium.wrappers.TimeLimit(Fixed(), 1)  # noqa: E731
+    run = steepest.train(task, "cma", steps=200, target=target, workers=1)
+    assert Fixed.taken.count(run.policy(np.ones(1))[0]) == len(run.returns) == 1 and run.score > -0.01
+    assert run.stopped == ("target" if target else "budget") and run.interval.low == run.score
+    Fixed.taken.clear()
+
+
+def test_a_sparse_gain_is_sought_on_every_episode_of_the_score():
+    def sparse(weights, seeds):
+        return weights.params[0] * (seeds % 5 == 0), 100, False
+
+    trained, blank = (Weights(np.full(1, value), *np.zeros((3, 1))) for value in (1.0, 0.0))
+    for seed in range(5):
+        validator = validator_for(Scripted(100, sparse), 100_000, seed=seed)
+        score = validator.scorer.score(validator.check(candidate(trained), 100_000).candidate, 100_000)
+        assert validator.scorer.beats(score, blank) and validator.allowance.ledger.steps < 17_000
 
 
 def test_with_costs_a_later_failure_beats_a_sooner_one_and_survival_beats_both():

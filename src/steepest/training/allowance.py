@@ -25,7 +25,7 @@ SCORE_EPISODES = 10
 # For each step of training.
 _SCREEN_SHARE, _SCREEN_SHARE_NEAR_TARGET = 0.08, 0.4
 _FULL_SHARE, _FULL_SHARE_WITH_TARGET = 0.1, 0.03
-_DEAR_SHARE = 0.14  # In all. The rest is for a run's page, and for a longer look at a doubtful gain.
+_DEAR_SHARE = 0.165  # In all. With a run's page, that is just under 15% of both kinds of step together.
 _DEAR_SHARES_ON_THE_WAY = 0.03, 0.08  # The least and the most, before the run closes. Screens get 70% of it.
 _DEAR_SET_SHARE = 0.02  # For one full validation.
 _DEAR_SCORE_SHARE = 0.08  # What a score may always take to reach `SCORE_EPISODES`.
@@ -133,20 +133,16 @@ class Allowance:
             return ample
         # Episodes of a few steps are cheap, and a few dozen can all miss a rare loss.
         least = ample * (1 / self.ledger.length - 1 / _BRIEF)
-        return min(ample, max(self.spare(steps) - _BESIDE * self.ledger.length, least))
+        spare = _DEAR_SHARE * steps - _TRIAL_STEPS - self.ledger.steps
+        return min(ample, max(spare / 2, least))  # The start may have to meet all the same episodes.
 
-    def least_score(self, steps: int) -> int:
-        return min(int(_DEAR_SCORE_SHARE * steps / self.ledger.length), SCORE_EPISODES)
+    def least_score(self, steps: int, length: float) -> int:
+        return min(int(_DEAR_SCORE_SHARE * steps / length), SCORE_EPISODES)
 
-    def rounds_beside(self, scored: int, steps: int) -> list[int]:
+    def rounds_beside(self, scored: int) -> list[int]:
         """On how many of the `scored` episodes to compare with the start, if each look leaves a doubt."""
-        if not self.is_frugal:
-            return sorted({min(self.score_round(), scored), scored})
-        affordable = max(SCORE_EPISODES, int(max(self.spare(steps), self.score_steps(steps)) / self.ledger.length))
-        return sorted({min(count, scored) for count in (_BESIDE, 2 * _BESIDE, affordable)})
-
-    def spare(self, steps: int) -> float:
-        return _DEAR_SHARE * steps - _TRIAL_STEPS - self.ledger.steps
+        looks = (_BESIDE, 2 * _BESIDE) if self.is_frugal else (self.score_round(),)
+        return [*(count for count in looks if count < scored), scored]
 
     def is_due(self, steps: int, report: Report | None = None) -> bool:
         """Screens come more often when they, or training's own returns, say that the target may be met."""
@@ -193,5 +189,5 @@ class Allowance:
 
     def _share_on_the_way(self, steps: int) -> float:
         """Enough is kept back to close at any time."""
-        closing = 2 * _DEAR_SET_SHARE + _CLOSING_EPISODES * self.ledger.length / max(steps, 1)
+        closing = 3 * _DEAR_SET_SHARE + _CLOSING_EPISODES * self.ledger.length / max(steps, 1)
         return float(np.clip(_DEAR_SHARE - closing, *_DEAR_SHARES_ON_THE_WAY))

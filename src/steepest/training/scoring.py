@@ -81,7 +81,8 @@ class Scorer:
             is_precise = mean - low <= _PRECISION * abs(mean) and (is_confirmed or count >= _AMPLE_EPISODES)
             left = (min(most, _AMPLE_STEPS) if is_precise else most) - played.steps
             if allowance.is_frugal and not is_confirmed:
-                affordable = max(int(left * count / played.steps), allowance.least_score(steps) - count)
+                length = played.steps / count
+                affordable = max(int(left / length), allowance.least_score(steps, length) - count)
                 size = min(max(size, count // 4), affordable)
                 is_done = size <= 0
             else:
@@ -99,13 +100,13 @@ class Scorer:
         if np.array_equal(score.candidate.weights.params, start.params):
             return False
         before = score.first(0)
-        for count in allowance.rounds_beside(len(score.returns), score.steps):
+        for count in allowance.rounds_beside(len(score.returns)):
             done = len(before.returns)
             if done and not allowance.has_time(count - done - allowance.score_round()):
                 break
             for piece in allowance.pieces(self.scenarios(count)[done:]):
                 before = before.joined(allowance.play(rival, piece, Purpose.SCORE))
-            if self.is_better(score.first(count), before):
+            if self.is_better(score.first(count), before, is_final=count == len(score.returns)):
                 return True
         return False
 
@@ -117,11 +118,11 @@ class Scorer:
         is_paid_for = self._may_excuse and all(side.mean > 0 for side in sides)
         return [side._replace(failed=side.failed & (not is_paid_for)) for side in sides]
 
-    def is_better(self, after: Scored, before: Scored) -> bool:
-        """A few episodes cannot prove even a plain gain, so one that outweighs its own spread will do."""
+    def is_better(self, after: Scored, before: Scored, is_final: bool = True) -> bool:
+        """A few episodes cannot prove even a plain gain. If no more can come, one above its own spread will do."""
         after, before = self.comparable(after, before)
         gains, rank = after.returns - before.returns, self._objective.rank
-        is_plain = gains.mean() > gains.std() and rank(after) > rank(before)
+        is_plain = is_final and gains.mean() > gains.std() and rank(after) > rank(before)
         return bool(is_plain) or paired.verdict(after, before, self._objective) == "better"
 
     def note(self, screened: Scored) -> None:
