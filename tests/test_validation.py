@@ -148,6 +148,16 @@ def test_a_sparse_gain_is_sought_on_every_episode_of_the_score():
         assert validator.scorer.beats(score, blank) and validator.allowance.ledger.steps < 17_000
 
 
+def test_unlucky_screens_cannot_keep_a_met_target_from_being_confirmed():
+    for seed in range(40):
+        scripted = Scripted(200, lambda quality, seeds: (quality + seeds % 9 - 4.0, 13, False))
+        validator = validator_for(scripted, 200_000, 7.0, seed)
+        for steps in range(1, 13):
+            if not validator.is_confirmed:
+                validator.check(candidate(8), 1000 * steps)
+        assert validator.is_confirmed  # One screen in ten has a mean under 7.
+
+
 def test_with_costs_a_later_failure_beats_a_sooner_one_and_survival_beats_both():
     validator = validator_for(Scripted(100, lambda length, _: (-length, length, length < 100)), 10**5)
     kept = []

@@ -36,7 +36,7 @@ _DEAR_ROUND, _BESIDE = 5, 3  # Episodes in the first round of the score, and of 
 _SPACING, _SPACING_NEAR_TARGET = 0.05, 0.02  # Of the steps so far: late in a run, a policy changes slowly.
 _BRIEF = 10  # Steps.
 _MOST_AT_ONCE = 100
-_NEAR = 0.1  # Of the target.
+NEAR = 0.1  # Of the target.
 _TIME_SHARE = 0.05
 _FEW = 16  # With a smaller set under a cap, a run cannot spare the episodes to validate on the way.
 
@@ -153,7 +153,7 @@ class Allowance:
         if self.is_capped and target is None and not self.is_exact and self.sizes.episodes < _FEW:
             return False
         levels = [level for level in (ledger.level, report and (report.promise or report.level)) if level is not None]
-        if target is not None and max(levels, default=-math.inf) >= target - _NEAR * abs(target):
+        if target is not None and max(levels, default=-math.inf) >= target - NEAR * abs(target):
             return ledger.screen_cost <= _SCREEN_SHARE_NEAR_TARGET * earned and since >= _SPACING_NEAR_TARGET * steps
         share = 0.7 * self._share_on_the_way(steps) if self.is_frugal and target is None else _SCREEN_SHARE
         return ledger.screen_cost <= share * earned and since >= _SPACING * steps

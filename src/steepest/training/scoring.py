@@ -16,10 +16,11 @@ from steepest.planning.recipe import Recipe
 from steepest.policy import normaliser
 from steepest.policy.actors.base import Weights
 from steepest.rollouts.pieces import join_episodes
-from steepest.training.allowance import SCORE_EPISODES, Allowance
+from steepest.training.allowance import NEAR, SCORE_EPISODES, Allowance
 from steepest.training.driver import Candidate
 
 _MOST_ROUNDS_FOR_TRIES = 8
+_NEAR_MISSES = 3  # For each second look.
 _FORGIVING = 0.3  # At each screen, the worst return remembered moves this far toward its mean.
 _AMPLE_EPISODES = 30  # Fewer can look steady by luck.
 _AMPLE_STEPS = 2000  # Short episodes are cheap, and a few dozen can all miss a rare loss.
@@ -47,6 +48,7 @@ class Scored(NamedTuple):
 
 @dataclasses.dataclass
 class Tries:
+    near_misses: int = 0  # Screens that fell just short of the target.
     confirmations: int = 0
     confirmed: bool = False
     scores: int = 0  # Closing scores that fell short of a target which had seemed confirmed.
@@ -135,6 +137,20 @@ class Scorer:
         is_above = self._target is not None and value >= self._target
         self.tries.barred |= is_above and safety != (0, 0)
         return is_above and safety == (0, 0)
+
+    def is_promising(self, screened: Scored) -> bool:
+        """Whether to try to confirm. A screen's scenarios may be unlucky, so some near misses get fresh ones."""
+        target, count = self._target, len(screened.returns)
+        if (passes := self.passes(screened)) or target is None or self._allowance.is_exact or self._allowance.is_capped:
+            return passes
+        doubt = max(2 * screened.returns.std(ddof=1) / np.sqrt(count), NEAR * abs(target))
+        if screened.failed.any() or self._objective.rank(screened).value < target - doubt:
+            return False
+        self.tries.near_misses += 1
+        if self.tries.near_misses % _NEAR_MISSES:
+            return False
+        fresh = seeds.draw(seeds.generator(self._seed, Purpose.CONFIRM, 0, self.tries.near_misses), count)
+        return self.passes(self._allowance.play(screened.candidate, fresh))
 
     def confirms(self, candidate: Candidate) -> bool:
         """Whether new episodes put the mean two standard errors above the target, with no failure.

@@ -70,7 +70,7 @@ class Validator:
         allowance.ledger.length = float(screened.lengths.mean())
         scorer.note(screened)
         self.marks.note_screen(screened)
-        confirmed = scorer.passes(screened) and self._complies(screened) and scorer.confirms(candidate)
+        confirmed = scorer.is_promising(screened) and self._complies(screened) and scorer.confirms(candidate)
         allowance.note_screen(steps, screened.mean, allowance.ledger.steps - before)
         # A policy that the user started from gives way only to one that beats it on the full set.
         if confirmed and not (self._champion and self._champion.steps == 0):
