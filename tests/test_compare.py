@@ -264,6 +264,8 @@ def test_start_up_is_the_excess_of_the_first_iteration_and_the_first_validation(
     history = [{"seconds": seconds, "validation": validation} for seconds, validation in rows]
     assert jobs.startup_so_far(history) == [10, 10, 15, 15, 15, 15, 15]
     assert jobs.startup_so_far(history[:1]) == [0]
+    later = [row | {"seconds": 25 + row["seconds"], "method": "second"} for row in history]
+    assert jobs.startup_so_far(history + later)[-1] == 30
 
 
 def test_a_worker_keeps_to_what_it_has_compiled():

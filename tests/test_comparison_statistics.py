@@ -183,7 +183,7 @@ def test_a_verdict_says_by_how_much_and_where_and_each_test_has_a_direction():
     one = comparison({"a": {"ars": runs(75, 6000), "ppo": runs(100, 2000)}}, target=50)
     assert "ppo returns 100, against 75 for ars (25% lower)" in one.findings[0]
     assert one.findings[1].startswith("Was policy gradient worth it? Yes")
-    assert "ppo takes 2,000 steps; ars takes 3 times that" in one.findings[2]
+    assert "ppo takes 2,000 steps; ars takes 3 times as many" in one.findings[2]
     assert {row["better_return"] for row in one.pairs} == {row["better_samples"] for row in one.pairs} == {"ppo"}
     tasks = {"a": (10, 100), "b": (100, 90), "c": (100, 100)}
     many = comparison({name: {"ars": runs(a, 500), "ppo": runs(b, 500)} for name, (a, b) in tasks.items()})

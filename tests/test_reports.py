@@ -81,7 +81,7 @@ def test_a_chart_shows_values_hides_lines_and_saves_itself_with_its_legend(tmp_p
 
     page.call("Browser.setDownloadBehavior", behavior="deny")
     page.run("window.saved = new Promise(done => URL.createObjectURL = blob => done(blob) ?? 'data:,'); 0")
-    point_at("Bokeh.index.find_one(plots()[0].model.toolbar).tool_button_views[0].el", click=True)
+    point_at("Bokeh.index.find_one(plots()[0].model.toolbar).tool_button_views.at(-1).el", click=True)
     content = page.run("saved.then(blob => blob.arrayBuffer()).then(b => [...new Uint8Array(b)])")
     saved = np.asarray(Image.open(io.BytesIO(bytes(content))).convert("RGB"))
     below = saved[page.run("plots()[0].frame.bbox.bottom") + 30 :].astype(int)
@@ -111,7 +111,7 @@ def test_a_runs_page_says_whether_it_was_still_improving(rows, stopped, words):
 
 
 def test_a_page_needs_no_heavy_library():
-    heavy = "{'bokeh', 'PIL', 'matplotlib', 'scipy', 'jax'}"
+    heavy = "{'bokeh', 'PIL', 'loky', 'matplotlib', 'scipy', 'jax'}"
     code = f"import sys, steepest.training.behaviour; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 

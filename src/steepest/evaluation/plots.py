@@ -21,6 +21,12 @@ Curves: TypeAlias = dict[str, tuple[Array, Array, bool]]
 
 FORMATS = (".png", ".svg", ".pdf")
 MAX_PANELS = 24  # Of states, and again of actions.
+_CLASSIC_NAMES = {
+    "CartPoleEnv": ("cart position", "cart speed", "pole angle", "pole rate"),
+    "PendulumEnv": ("cos angle", "sin angle", "rate"),
+    "AcrobotEnv": ("cos shoulder", "sin shoulder", "cos elbow", "sin elbow", "shoulder rate", "elbow rate"),
+    **dict.fromkeys(("MountainCarEnv", "Continuous_MountainCarEnv"), ("position", "speed")),
+}
 _SET_POINT = " set point"  # Ends the name of an observation that another should follow.
 _FAR = 20  # A rival that ranges this many times as far as the policy is cut off.
 
@@ -98,13 +104,24 @@ def _curves(task: Task, trajectory: Trajectory, true_states: bool) -> Curves:
     elif true_states:
         states = _columns("state", trajectory.states, ())
     else:
-        states = _columns("observation", trajectory.observations, task.observation_names)
+        states = _columns("observation", trajectory.observations, task.observation_names or _stock_names(task))
     actions = _columns("action", trajectory.actions, task.action_names)
     curves = {name: (trajectory.time, values, False) for name, values in states}
     for name, values in actions:
         title = name if name.startswith("action") else f"action: {name}"
         curves[title] = trajectory.time, np.append(values, values[-1]), True
     return curves
+
+
+def _stock_names(task: Any) -> Sequence[str]:
+    """Of the observations of Gymnasium's own environments, which name none."""
+    env: Any = task.env.unwrapped if getattr(task, "is_stock", False) else None
+    if not (parts := getattr(env, "observation_structure", {})).get("skipped_qpos"):
+        return _CLASSIC_NAMES.get(type(env).__name__, ())
+    from steepest.tasks.mujoco.model import joint_state_names
+
+    names = joint_state_names(env.model, "qpos")[parts["skipped_qpos"] :] + joint_state_names(env.model, "qvel")
+    return names + list(element_names("observation", task.observations.size))[len(names) :]
 
 
 def _columns(kind: str, tree: Any, names: Sequence[str]) -> list[tuple[str, Array]]:

@@ -43,7 +43,7 @@ def most_steps(task: Task) -> int:
 def of_classic(task: Any, observations: Array) -> Clip:
     shown = observations[: most_steps(task) + 1]
     shapes = _CLASSIC[type(task.env.unwrapped).__name__](shown[:: min(_stride(task), len(shown) - 1)])
-    return _animation(shapes, (len(shown) - 1) * _period(task))
+    return _animation(shapes, (len(shown) - 1) * _period(task), shows_all=True)
 
 
 def of_robot(task: Any, scenario: Array, actions: Array) -> Clip:
@@ -79,10 +79,12 @@ def _stride(task: Task) -> int:
     return max(round(1 / (_FRAME_RATE * _period(task))), 1)
 
 
-def _animation(shapes: list[Shape], seconds: float) -> Clip:
-    """The view follows the moving shapes if they travel far."""
-    moving = np.hstack([shape.points for shape in shapes if len(shape.points) > 1])
-    margin, centres = max(shape.radius for shape in shapes if len(shape.points) > 1), _middle(moving)
+def _animation(shapes: list[Shape], seconds: float, shows_all: bool = False) -> Clip:
+    """The view follows the moving shapes if they travel far, unless it `shows_all` the scenery too."""
+    frames = max(len(shape.points) for shape in shapes)
+    shown = [shape for shape in shapes if shows_all or len(shape.points) > 1]
+    moving = np.hstack([np.resize(shape.points, (frames, shape.points.shape[1])) for shape in shown])
+    margin, centres = max(shape.radius for shape in shown), _middle(moving)
     own, whole = _reach(moving - centres[:, None]) + margin, _reach(moving - _middle(moving.ravel())) + margin
     if whole < 2 * own:
         centres, own = np.full(len(moving), _middle(moving.ravel())), whole

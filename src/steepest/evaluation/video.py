@@ -21,7 +21,6 @@ from steepest.core import storage
 from steepest.core.errors import SteepestError, import_extra, missing_extra
 from steepest.core.trees import Array
 from steepest.evaluation.playing import Player
-from steepest.rollouts.worker import Pool, WorkerExited
 from steepest.tasks.base import Simulations, Task, exit_named
 from steepest.tasks.gym import copying
 from steepest.tasks.gym.simulations import Environments
@@ -80,6 +79,8 @@ def clip(policy: Any, task: Task, scenario: int, seconds: float, patience: float
     It is drawn in another process, because with no display an OpenGL driver may crash or hang. That process
     is ended if it overruns by `patience` seconds.
     """
+    from steepest.rollouts.worker import Pool, WorkerExited  # A short run should not wait for this.
+
     with contextlib.closing(Pool(1, small_jobs=True)) as pool:
         pool.send(0, _clip, copying.dumps((policy, task, scenario)), seconds, patience)
         pool.ready()
@@ -153,12 +154,20 @@ def _environment_scene(task: EnvironmentTask) -> Iterator[Scene]:
     core.render_mode = "rgb_array"
     if hasattr(core, "mujoco_renderer"):
         _require_opengl()
+        _follow(core)
     simulations = Environments([env], task.observations, task.actions, is_new, task.findings.handling)
     try:
         yield Scene(simulations, env.render, 1 / (env.metadata.get("render_fps") or _FRAME_RATE))
     finally:
         core.render_mode = mode
         simulations.close()
+
+
+def _follow(env: Any) -> None:
+    """Unless given a camera, Gymnasium uses a fixed one, which a walker soon leaves."""
+    names = [env.model.camera(index).name for index in range(env.model.ncam)]
+    if env.mujoco_renderer.camera_id == -1 and "track" in names:
+        env.mujoco_renderer.camera_id = names.index("track")
 
 
 @contextlib.contextmanager

@@ -22,6 +22,16 @@ class Ticks extends M.TickFormatter {
   }
 }
 
+// Bokeh's own leaves most of a short log axis bare.
+class LogTicks extends M.LogTicker {
+  get_ticks_no_defaults(low, high, ...others) {
+    const decade = 10 ** Math.floor(Math.log10(low)), isShort = high / low > 4 && high / low < 200;
+    const steps = [1, 2, 5, 10, 20, 50, 100, 200, 500, 1000].map(step => step * decade);
+    const ticks = isShort ? steps : super.get_ticks_no_defaults(low, high, ...others).major;
+    return {major: ticks.filter(tick => low <= tick && tick <= high), minor: []};
+  }
+}
+
 function glyphs({style, look, low, x}) {
   const isLevel = style == "level", colour = isLevel ? "#555" : cycle(COLOURS, look);
   const stroke = {line_color: colour, line_width: isLevel ? 1 : 2, line_dash: cycle(DASHES, look + isLevel)};
@@ -42,6 +52,7 @@ function addAxis(plot, {label, log}, side, dimension) {
     axis_label: plain(log ? `${label} (log scale)` : label), axis_label_text_font_style: "normal",
     axis_label_text_font: FONT, major_label_text_font: FONT, formatter: new Ticks(), minor_tick_line_color: null,
   });
+  if (log) axis.ticker = new LogTicks();
   axis.ticker.desired_num_ticks = 5;
   plot.add_layout(axis, side);
   plot.add_layout(new M.Grid({axis, dimension}));
@@ -76,8 +87,8 @@ async function draw(element) {
   const scale = axis => new (axis.log ? M.LogScale : M.LinearScale)();
   const range = ({range: ends}) => ends ? new M.Range1d({start: ends[0], end: ends[1]}) : new M.DataRange1d({only_visible: true, range_padding: 0.06});
   const plot = new M.Plot({
-    title: new M.Title({text: plain(cut(chart.title, Math.floor((element.clientWidth - 150) / 7.5))), text_font: FONT, text_font_size: "14px"}),
-    sizing_mode: "stretch_width", height_policy: "fixed", toolbar_location: "above", min_border_right: 18,
+    title: new M.Title({text: plain(cut(chart.title, Math.floor((element.clientWidth - 60) / 8.5))), text_font: FONT, text_font_size: "14px"}),
+    sizing_mode: "stretch_width", height_policy: "fixed", toolbar_location: "right",
     x_scale: scale(chart.x), y_scale: scale(chart.y), x_range: range(chart.x), y_range: range(chart.y),
   });
   addAxis(plot, chart.x, "below", 0);
@@ -85,6 +96,8 @@ async function draw(element) {
   const shown = chart.series.map(series => {
     const data = Object.fromEntries(Object.entries(series).filter(([, column]) => Array.isArray(column)));
     const renderers = glyphs(series).map(glyph => plot.add_glyph(glyph, new M.ColumnDataSource({data})));
+    const [bar] = renderers[0].glyph instanceof M.Segment ? renderers.splice(0, 1) : []; // A legend would draw it as a line.
+    renderers[0].properties.visible.change.connect(() => bar?.setv({visible: renderers[0].visible}));
     if (series.label) entries.set(series.label, [...entries.get(series.label) ?? [], ...renderers]);
     return renderers[0];
   });
@@ -92,13 +105,12 @@ async function draw(element) {
   const ncols = Math.max(Math.min(Math.floor(letters / (longest + 7)), entries.size), 1);
   if (entries.size) plot.add_layout(new M.Legend({
     items: [...entries].map(([label, renderers]) => new M.LegendItem({label: {value: cut(label, letters - 6)}, renderers})),
-    click_policy: "hide", ncols, location: "left", glyph_width: 32, glyph_height: 12, label_height: 12, margin: 0, spacing: 8,
+    click_policy: "hide", ncols, location: "left", glyph_width: 32, glyph_height: 12, label_height: 12, margin: 4, spacing: 8,
     border_line_color: null, label_text_font: FONT, label_text_font_size: "12px",
   }), "below");
-  plot.height = +element.dataset.height + 24 * Math.ceil(entries.size / ncols);
+  plot.height = +element.dataset.height + 22 * Math.ceil(entries.size / ncols);
   const zoom = new M.BoxZoomTool();
-  plot.add_tools(new M.SaveTool({filename: chart.title}), zoom, new M.ResetTool());
-  plot.toolbar.stylesheets = [".bk-divider { display: none; }"]; // Or else the last button does not fit.
+  plot.add_tools(zoom, new M.ResetTool(), new M.SaveTool({filename: chart.title}));
   plot.toolbar.setv({logo: null, active_drag: matchMedia("(pointer: coarse)").matches ? null : zoom}); // A finger must scroll.
   const page = new (Bokeh.require("document").Document)({roots: [plot]});
   showValues(element, (await Bokeh.embed.add_document_standalone(page, element)).get(plot), chart, shown);

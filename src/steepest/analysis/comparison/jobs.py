@@ -184,14 +184,17 @@ def _controller(entry: Entry) -> Controller | None:
 
 
 def startup_so_far(history: list[Row]) -> list[float]:
-    """For each row: by how much the first iteration and the first validation, which compile, outlasted usual ones."""
-    durations = np.diff([0.0, *(row["seconds"] for row in history)])
+    """For each row: by how much each method's first iteration and validation, which compile, outlasted usual ones."""
+    durations, excess = np.diff([0.0, *(row["seconds"] for row in history)]), np.zeros(len(history))
     validates = np.array([row["validation"] is not None for row in history])
-    firsts, excess = np.isin(np.arange(len(history)), [0, int(validates.argmax())]), np.zeros(len(history))
-    for index in np.flatnonzero(firsts):
-        alike = durations[~firsts & (validates == validates[index])]
-        if len(usual := alike if len(alike) else durations[~firsts]):
-            excess[index] = max(durations[index] - np.median(usual), 0)
+    methods = np.array([row.get("method", "") for row in history])
+    for rows in (np.flatnonzero(methods == method) for method in set(methods)):
+        firsts = rows[[0, validates[rows].argmax()]]
+        others = np.setdiff1d(rows, firsts)
+        for index in firsts:
+            alike = others[validates[others] == validates[index]]
+            if len(usual := alike if len(alike) else others):
+                excess[index] = max(durations[index] - np.median(durations[usual]), 0)
     return [float(total) for total in excess.cumsum()]
 
 

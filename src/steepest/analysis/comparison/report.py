@@ -250,11 +250,13 @@ def _curves(comparison: Results, task: str, axis: str) -> Chart:
         final = [row["return"]], [row["return_low"]], [row["return_high"]]
         series += [Series(label, *curve, style="steps", look=look), Series(label, end, *final, "points", look)]
     caption = (
-        f"A line gives the median {axis} in which the seeds reach each return, so it meets the target where the table "
-        "says. Its band spans the middle half of the seeds. The point is the table's return."
+        "A line gives the median steps or seconds in which the seeds reach each return, so it meets the target "
+        "where the table says. Its band spans the middle half of the seeds. The point is the table's return."
     ) + f" Only the best {_MAX_LINES} entries are drawn." * (len(rows) > _MAX_LINES)
     levels = [("target", board.target), *comparison.references[task].items()]
-    chart = Chart(f"Progress against {axis}", axis, "return", series, axis == "seconds", levels=levels, caption=caption)
+    is_time = axis == "seconds"
+    title, caption = f"Progress against {axis}", "" if is_time else caption
+    chart = Chart(title, axis, "return", series, log_x=is_time, levels=levels, caption=caption)
     return costs_on_log_axis(chart)
 
 

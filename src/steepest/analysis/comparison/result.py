@@ -57,7 +57,8 @@ class Results:
             return [f"Every run failed, so there is no verdict. The first: {self.outcomes[failed[0]].error}"]
         close = verdict.close_behind(self.labels, self._stacked("scores"), self.margin)
         lines = [self.contests["return"].text + close]
-        lines += filter(None, [verdict.worth_it(self.labels, self.contests["return"], self._follows_gradient())])
+        kinds = list(map(self._follows_gradient, self.labels))
+        lines += filter(None, [verdict.worth_it(self.labels, self.contests["return"], kinds)])
         if any(np.isfinite(board.steps).any() for board in self.boards.values()):
             lines += [self.contests["samples"].text, self.contests["time"].text]
         else:
@@ -88,7 +89,7 @@ class Results:
     def contests(self) -> dict[str, Contest]:
         """By "return", by "samples" and by "time"."""
         return {
-            "return": verdict.contest(self.labels, self._stacked("scores"), "return", self._returns),
+            "return": verdict.contest(self.labels, self._stacked("scores"), "return", self._returns, self._places),
             "samples": self._race("steps", "samples to the target"),
             "time": self._race("seconds", "time to the target"),
         }
@@ -190,14 +191,21 @@ class Results:
         }
         return storage.finite_or_null(summary)
 
+    @functools.cached_property
+    def _places(self) -> Array:
+        """The sum of each entry's places in the standings, which tells apart those that all score 0."""
+        return np.array([sum(at for at, row in enumerate(self.standings) if row["entry"] == e) for e in self.labels])
+
     def _among(self, field: str, entry: str, task: str | None) -> list[str]:
         runs = (run for each in ([task] if task else self.boards) for run in self._seeds(each, entry))
         return sorted({getattr(run, field) for run in runs} - {""})
 
-    def _follows_gradient(self) -> list[bool | None]:
-        """For each entry; None if its runs differ in that."""
-        families = ({getattr(METHODS.get(name), "family", "") for name in self.methods_of(e)} for e in self.labels)
-        return [True if own <= _GRADIENTS else False if own <= {"search", "model"} else None for own in families]
+    def _follows_gradient(self, entry: str) -> bool | None:
+        """Whether most of its policies came from a policy gradient; None if that is not known."""
+        method = self.terms.entries[entry]["method"]
+        chosen = [run.chosen or method for task in self.boards for run in self.finished(task, entry)]
+        families = [METHODS[name].family for name in chosen if name in METHODS and name != "auto"]
+        return 2 * sum(family in _GRADIENTS for family in families) >= len(families) if families else None
 
     def _figures(self, name: str, entry: str) -> Array:
         """A column of the standings, with a value for each task."""
@@ -215,21 +223,21 @@ class Results:
 
     def _costs(self, cost: str, first: str, others: Sequence[str]) -> str:
         """Over several tasks, a ratio is the geometric mean on those where both reach the target."""
-        ours, parts = self._figures(f"{cost}_to_target", first), []
-        for entry in others:
-            theirs = self._figures(f"{cost}_to_target", entry)
-            both = np.isfinite(ours + theirs)
-            ratio = show(float(np.exp(np.log(theirs[both] / ours[both]).mean())), 2) if both.any() else None
-            where = f" on {both.sum()} of the tasks" * (not both.all())
-            parts.append(f"{entry} takes {ratio} times that{where}" if ratio else f"{entry} mostly misses")
+        ours, parts, missing = self._figures(f"{cost}_to_target", first), [], []
         if not np.isfinite(ours).any():
             return f"Even {first} misses in half of its runs or more."
-        own = (
-            f"takes {show(ours[0], 3)} {cost}"
-            if len(ours) == 1
-            else f"reaches {np.isfinite(ours).sum()} of the targets"
-        )
-        return f"{first} {own}; {listed(parts)}."
+        for entry in others:
+            theirs = self._figures(f"{cost}_to_target", entry)
+            if (both := np.isfinite(ours + theirs)).any():
+                ratio = show(float(np.exp(np.log(theirs[both] / ours[both]).mean())), 2)
+                where = f" on the {both.sum()} of {len(both)} tasks that both solve" * (not both.all())
+                parts.append(f"{entry} takes {ratio} times as {'many' if cost == 'steps' else 'long'}{where}")
+            else:
+                missing.append(entry)
+        parts += [f"{listed(missing)} mostly miss{'es' * (len(missing) == 1)}"] * bool(missing)
+        if len(ours) > 1:
+            return f"Against {first}, {'; '.join(parts)}."
+        return f"{first} takes {show(ours[0], 3)} {cost}; {'; '.join(parts)}."
 
     def _where(self) -> str:
         """Who wins on which task."""
@@ -257,7 +265,9 @@ class Results:
             seen.append(scoring.speed(getattr(board, cost), longest))
             at_best.append(scoring.speed(getattr(board, cost) * earlier, longest))
         figure = functools.partial(self._costs, cost)
-        return verdict.contest(self.labels, np.stack(seen, axis=1), measure, figure, np.stack(at_best, axis=1))
+        return verdict.contest(
+            self.labels, np.stack(seen, axis=1), measure, figure, self._places, np.stack(at_best, axis=1)
+        )
 
     def _standing(self, task: str, entry: str, index: int) -> Row:
         board, finished = self.boards[task], self.finished(task, entry)
@@ -300,7 +310,7 @@ def shown_return(value: float) -> str:
 
 def gap(ours: float, theirs: float) -> str:
     """How far `theirs` lies from `ours`, in brackets. Between negative returns, that is a difference in cost."""
-    if not math.isfinite(ours + theirs) or ours == 0 or ours == theirs:
+    if not math.isfinite(ours + theirs) or ours == 0 or math.isclose(ours, theirs, rel_tol=1e-3):
         return ""
     ratio = theirs / ours
     if ratio >= 2 and ours < 0:

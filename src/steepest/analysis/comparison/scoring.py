@@ -104,7 +104,8 @@ def arrival(curve: Array, target: float) -> Array:
 def median_curve(board: Board, entry: int, column: int, end: float) -> tuple[Array, Array, Array, Array]:
     """The median steps or seconds (`column`) in which an entry's seeds reach each return; the returns; and a band.
 
-    The median is taken along the cost, as the board's arrivals are, so that the two agree. It is held until `end`.
+    The median is taken along the cost, as the board's arrivals are, so that the two agree. It rises from the
+    lowest return of any entry, and is held until `end`.
     """
     curves, misses = board.curves[entry], ~np.isfinite(board.steps[entry])
     seen = np.concatenate([curve[:, 2] for curve in curves])
@@ -117,7 +118,8 @@ def median_curve(board: Board, entry: int, column: int, end: float) -> tuple[Arr
     x = np.median(costs, axis=0)
     is_corner = x < np.append(x[1:], np.inf)  # The highest return at each cost.
     x, y = x[is_corner], levels[is_corner]
-    x, y = np.append(x, np.maximum(x[-1:], end)), np.append(y, y[-1:])
+    lowest = min(curve[0, 2] for seeds in board.curves for curve in seeds if len(curve))
+    x, y = np.r_[x[:1], x, np.maximum(x[-1:], end)], np.r_[np.minimum(y[:1], lowest), y, y[-1:]]
     held = [
         np.append(-np.inf, b)[np.searchsorted(c[:, column], x, "right")] for c, b in zip(curves, bests, strict=True)
     ]

@@ -11,6 +11,7 @@ from steepest.core.errors import SteepestError, finite_number, whole_number
 from steepest.tasks.base import Task
 from steepest.tasks.identity import naming
 from steepest.tasks.stored import check_same_task, checked_identity, start_changes
+from steepest.training.checkpoint import same_method
 
 MAX_SEEDS, MAX_EPISODES = 1000, 100_000
 
@@ -96,11 +97,6 @@ def refuse_mismatch(
 
 
 def _is_same(stored: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
-    settings, policies = given["settings"].items(), [dict(entry["policy"] or {}) for entry in (stored, given)]
-    agrees = (
-        settings <= stored["settings"].items()
-        if stored.get("with_defaults")
-        else settings == stored["settings"].items()
-    )
+    policies = [dict(entry["policy"] or {}) for entry in (stored, given)]
     changes = start_changes(*(policy.pop("weights", None) for policy in policies))
-    return bool(agrees and not changes and policies[0] == policies[1] and given["method"] == stored["method"])
+    return same_method(stored, given, stored.get("with_defaults", False)) and not changes and policies[0] == policies[1]

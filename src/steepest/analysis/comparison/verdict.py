@@ -14,7 +14,8 @@ from steepest.reports.tables import listed
 Figure: TypeAlias = Callable[[str, Sequence[str]], str]
 """A sentence that sets one entry's figure against those of others."""
 
-_MOST_NAMED = 3
+_LETTERS = 60  # For the names in one list.
+_MOST_FIGURES = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,15 +46,18 @@ class Simplest:
 
 
 def contest(
-    labels: Sequence[str], scores: Array, measure: str, figure: Figure, at_best: Array | None = None
+    labels: Sequence[str], scores: Array, measure: str, figure: Figure, ties: Array, at_best: Array | None = None
 ) -> Contest:
-    """Where a score is only known to lie between `scores` and `at_best`, a lead within that gap counts for nothing."""
+    """Where a score is only known to lie between `scores` and `at_best`, a lead within that gap counts for nothing.
+
+    `ties` orders entries whose mean scores are equal, the lowest first.
+    """
     p = statistics.p_values(scores)
     if at_best is not None:
         clear = np.median(scores, 2).mean(1)[:, None] > np.median(at_best, 2).mean(1)[None, :]
         p = np.where(clear | clear.T, p, 1.0)
     beats = statistics.beats(scores, p)
-    ranked = np.argsort(-scores.mean((1, 2)), kind="stable").tolist()
+    ranked = np.lexsort((ties, -scores.mean((1, 2)))).tolist()
     leaders = [labels[index] for index in ranked if not beats[:, index].any()]
     beaten = [labels[index] for index in ranked if beats[:, index].any()]
     rivals = [labels[index] for index in ranked[1:] if not beats[ranked[0], index]]
@@ -69,7 +73,7 @@ def contest(
         text = f"no winner. These seeds cannot separate {first} from {few(rivals, 'or')}."
         text += f" {first} does beat {few(behind)}." if behind else ""
     order = [labels[index] for index in ranked]
-    text += f" {figure(first, order[1 : 1 + _MOST_NAMED])}" if len(order) > 1 else ""
+    text += f" {figure(first, _fitting(order[1:])[:_MOST_FIGURES])}" if len(order) > 1 else ""
     return Contest(winner, leaders, order, p.tolist(), f"By {measure}: {text}")
 
 
@@ -116,5 +120,10 @@ def simplest(labels: Sequence[str], scores: Array, index: int, margin: float, p:
 
 
 def few(names: Sequence[str], last: str = "and") -> str:
-    most = 2 * _MOST_NAMED
-    return listed(names if len(names) <= most else [*names[: most - 1], f"{len(names) - most + 1} others"], last)
+    """As many as read easily, and a count of the rest."""
+    shown = _fitting(names)
+    return listed(names if len(names) - len(shown) < 2 else [*shown, f"{len(names) - len(shown)} others"], last)
+
+
+def _fitting(names: Sequence[str]) -> Sequence[str]:
+    return names[: max(int((np.cumsum([len(name) + 2 for name in names]) <= _LETTERS).sum()), 1)]

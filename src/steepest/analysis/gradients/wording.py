@@ -7,7 +7,7 @@ from typing import Any
 from steepest.analysis.gradients.measuring import Measured, Reference
 from steepest.analysis.gradients.subject import NOISY, PATHWISE, PLAIN, SMOOTHED
 from steepest.core.statistics import Interval
-from steepest.reports.tables import Table, listed
+from steepest.reports.tables import Table, listed, show
 
 FAMILIES = {
     NOISY: "Noise on actions",
@@ -47,7 +47,7 @@ def table(estimators: Sequence[Measured], batch: int) -> Table:
             each.estimator.name,
             show_steps(each.steps_needed),
             show_cosine(each.quality.cosine),
-            f"{each.quality.noise.value / batch:.3g}" if each.estimator.scaled else "no scale",
+            show(each.quality.noise.value / batch, 3) if each.estimator.scaled else "no scale",
             each.estimator.objective,
         ]
         for each in estimators
