@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.signal
 from gymnasium.spaces import Box, Discrete
 from probes import assert_same_run, planned
 
@@ -130,6 +131,19 @@ def test_a_controller_with_memory_is_tuned_within_its_bounds():
     run = steepest.train(scalar(lambda x, u: x + u + 0.1), "bptt", given, steps=5000)
     assert run.policy.params["p"] == pytest.approx(0.5, abs=0.01) and run.policy.params["p"] <= 0.5
     assert run.learnt
+
+
+def test_the_gradient_through_a_loops_dead_time_matches_a_difference():
+    loop = steepest.Loop(scipy.signal.lti([1], [4, 1]), limits=(-3, 3), delay=0.5)
+    plan = planned(loop, "bptt", start.interpret("pi", loop))
+    policy, found = differentiated(loop, start.interpret("pi", loop))
+    nudged = policy.weights.params * (1 + 1e-6 * np.eye(policy.actor.size)[0])
+    with open_rollouts(loop, policy.actor, 1, 0) as rollouts:
+        weights, seeds = policy.weights._replace(params=nudged), np.arange(2, dtype=np.uint64)
+        rise = adjoint.differentiate(rollouts, policy.actor, weights, seeds, loop.horizon).episodes.returns
+    expected = found.gradients @ (nudged - policy.weights.params)
+    np.testing.assert_allclose(rise - found.episodes.returns, expected, rtol=1e-3)
+    assert plan.stages[0].method.name == "bptt"
 
 
 def looping(x, u):

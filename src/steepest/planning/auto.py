@@ -5,13 +5,14 @@ import math
 import numpy as np
 
 from steepest.core import seeds
+from steepest.methods.declare import Method
 from steepest.methods.first_order.settings import BPTT
 from steepest.methods.model_based.settings import Nominal
 from steepest.methods.off_policy.settings import DPG
 from steepest.methods.on_policy.settings import NPG, TRPO
 from steepest.methods.search.settings import ARS, CMA, Surrogate
 from steepest.planning import memory
-from steepest.planning.defaults import gradient_episodes
+from steepest.planning.defaults import gradient_episodes, replaying_layers
 from steepest.planning.recipe import Recipe
 from steepest.planning.stage import Stage
 from steepest.policy import distributions
@@ -35,32 +36,39 @@ _TRIAL_STEPS = 64  # In each slot. Random actions would take a plant far from wh
 
 def stages(task: Task, recipe: Recipe, steps: int | None) -> list[Stage]:
     """For a task in the form in which it will run. Settings that are left open get their defaults afterwards."""
-    policy = recipe.policy
-    opening = _first_order(task, policy, steps)
-    may_forget = policy is None and _may_need_memory(task, steps)
+    needs_search, searched = recipe.specification.needs_search, shape_for(CMA(), task, recipe)
+    is_gain = searched and task.natural_scales() and not needs_search  # Its fitted model needs fewer episodes still.
+    size, is_exact = recipe.actor(searched).size, recipe.task.is_deterministic
+    if recipe.episodes and not is_gain and suits_a_model(size, recipe.episodes, is_exact):
+        return [Stage("main", Surrogate(), searched)]
+    if needs_search:
+        return [Stage("main", CMA(), searched)]
+    main, *others = _without_gradients(task, recipe, steps)
+    opening = _first_order(task, recipe.policy, steps)
+    may_forget = recipe.policy is None and _may_need_memory(task, steps)
     if opening and may_forget and not recipe.episodes:  # A gradient's episodes leave no transitions to judge by.
-        may_forget, history = False, _tried_history(task, recipe)
-        if history > 1:
-            policy, opening = MLP(history=history), opening._replace(policy=MLP((32, 32), history))
-    main, *others = _without_gradients(task, policy, steps)
-    main = main._replace(watch=memory.SAMPLE * may_forget)
+        if (history := _tried_history(task, recipe)) > 1:
+            main, opening, others = main.remembering(history), opening.remembering(history), []
+    elif may_forget:
+        main = main._replace(watch=memory.SAMPLE)
     if not opening:
         return [main, *others]
     # Once a learner has found the right basin, the gradient gets to the bottom of it sooner.
     return [main, *others, opening] + ([opening._replace(role="finish", policy=main.policy)] if main.policy else [])
 
 
+def shape_for(method: Method, task: Task, recipe: Recipe) -> Shape | None:
+    """The user's, or else the method's usual one; None for a policy to start from."""
+    if recipe.policy is not None:
+        return None if isinstance(recipe.policy, Policy) else recipe.policy
+    if method.family not in ("learner", "first_order") or task.natural_scales():
+        return Linear()
+    return MLP(replaying_layers(task, recipe.is_hurried)) if isinstance(method, DPG) else MLP()
+
+
 def suits_a_model(size: int, results: int, is_exact: bool) -> bool:
     """With more results for each parameter, CMA-ES gets as close with far less computing."""
     return size <= _MODELLED and results <= (50 if is_exact else 150) * max(size, 3)
-
-
-def few_episodes(task: Task, recipe: Recipe) -> Stage | None:
-    """A linear system's gain is left to the fitted model, which needs fewer still."""
-    shape = None if isinstance(recipe.policy, Policy) else recipe.policy or Linear()
-    is_gain = shape and task.natural_scales() and not recipe.specification.needs_search
-    suits = suits_a_model(recipe.actor(shape).size, recipe.episodes, recipe.task.is_deterministic)
-    return Stage("main", Surrogate(), shape) if suits and not is_gain else None
 
 
 def _first_order(task: Task, policy: Shape | Policy | None, steps: int | None) -> Stage | None:
@@ -101,8 +109,8 @@ def _is_small(policy: Policy) -> bool:
     return not policy.actor.has_distribution or policy.actor.size <= SEARCHABLE
 
 
-def _without_gradients(task: Task, policy: Shape | Policy | None, steps: int | None) -> list[Stage]:
-    if isinstance(policy, Policy):
+def _without_gradients(task: Task, recipe: Recipe, steps: int | None) -> list[Stage]:
+    if isinstance(policy := recipe.policy, Policy):
         return [Stage("main", CMA() if _is_small(policy) else TRPO(initial_std=0.2, max_kl=0.02), None)]
     linear = Linear() if policy is None or policy.hidden else policy
     searchable = not (policy and policy.hidden) and network_for(linear, task).size <= SEARCHABLE
@@ -112,7 +120,8 @@ def _without_gradients(task: Task, policy: Shape | Policy | None, steps: int | N
     has_scale = (task.actions.bounded | getattr(task, "servos", False)).all()
     # On classic control with discrete actions, `trpo` gets there as soon and compiles sooner.
     replays = has_scale and not (task.actions.logits and task.cheap and not isinstance(task, Plant))
-    learner, search = _race(task, Stage("main", DPG() if replays else TRPO(), policy or MLP()), linear)
+    method = DPG() if replays else TRPO()
+    learner, search = _race(task, Stage("main", method, shape_for(method, task, recipe)), linear)
     is_affordable = task.cheap or search.patience <= _RIVALS_SHARE * (steps or math.inf)
     return [learner, search] if searchable and is_affordable else [learner]
 

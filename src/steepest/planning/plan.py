@@ -12,18 +12,18 @@ from steepest.core.errors import SteepestError, finite_number, whole_number
 from steepest.evaluation.margins import obstacle
 from steepest.methods.declare import PYTHON_OBJECT, Method
 from steepest.methods.first_order.settings import BPTT
-from steepest.methods.off_policy.settings import DPG
 from steepest.methods.on_policy.settings import PPO
 from steepest.methods.registry import Auto, settings_for
-from steepest.methods.search.settings import ARS, CMA, SearchMethod, Surrogate
+from steepest.methods.search.settings import ARS, SearchMethod, Surrogate
 from steepest.planning import auto
-from steepest.planning.defaults import default_budget, filled, replaying_layers
+from steepest.planning.defaults import default_budget, filled
 from steepest.planning.recipe import Recipe
 from steepest.planning.sizing import Sizes, gpu_sizes
 from steepest.planning.stage import ROLES, Stage
+from steepest.planning.start import Start
 from steepest.policy import shapes
 from steepest.policy.policy import Policy
-from steepest.policy.shapes import MLP, Linear
+from steepest.policy.shapes import Linear
 from steepest.tasks.base import Task
 from steepest.tasks.rationing import too_few
 
@@ -133,66 +133,27 @@ class Plan:
 def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
     """Fill in every setting, or refuse the run. `has_gpu` is only asked if the run would suit one."""
     compiles = not isinstance(recipe.method, Auto)  # `auto` often ends before JAX could load.
-    task, method, sizes = recipe.task.fastest(compiles), recipe.method, None
-    specification = recipe.specification
-    cap = recipe.episodes
+    task, specification, cap = recipe.task.fastest(compiles), recipe.specification, recipe.episodes
     steps = min(recipe.steps or ENDLESS, cap * task.horizon) if cap else recipe.steps
     is_free = not (cap or specification.needs_search or specification.requirements)
     is_at_home = is_free and task.wants_gpu and has_gpu()  # A JAX environment uses a GPU, however small the run.
-    if (
-        is_at_home
-        and isinstance(method, Auto)
-        and (steps or 0) >= _MANY_STEPS
-        and not isinstance(recipe.policy, Policy)
-    ):
+    if is_at_home and not compiles and (steps or 0) >= _MANY_STEPS and not isinstance(recipe.policy, Policy):
         return plan(dataclasses.replace(recipe, method=PPO()), has_gpu)
-    if cap and isinstance(method, Auto) and (few := auto.few_episodes(task, recipe)):
-        stages = [few]
-    elif specification.needs_search and isinstance(method, Auto):
-        stages = [Stage("main", CMA(), None if isinstance(recipe.policy, Policy) else recipe.policy or Linear())]
-    elif specification.needs_search and method.family not in ("search", "model" if hasattr(task, "design") else ""):
-        raise SteepestError(
-            f"{method.name} can only raise the mean return. For requirements, corners or another objective, leave the "
-            f"method to auto or name a search, such as cma. It can start from what {method.name} has learnt."
-        )
-    elif isinstance(method, Auto):
-        stages = auto.stages(task, recipe, steps)
-    else:
-        usual = MLP() if method.family in ("learner", "first_order") and not task.natural_scales() else Linear()
-        stages = [Stage("main", method, None if isinstance(recipe.policy, Policy) else recipe.policy or usual)]
-    is_hurried = recipe.target is not None or bool(recipe.seconds)
-    if recipe.policy is None and isinstance(stages[0].method, DPG) and isinstance(shape := stages[0].policy, MLP):
-        sized = MLP(replaying_layers(task, is_hurried), shape.history)
-        stages = [stage._replace(policy=sized) if stage.role in ("main", "finish") else stage for stage in stages]
-    costs, checks = [], _checks(recipe, task)
-    for index, stage in enumerate(stages):
+    stages, costs, checks, sizes = [], [], _checks(recipe, task), None
+    for stage in _stages(recipe, task, steps):
         start = recipe.start(stage.policy)
         start = start._replace(adapts=False, warm=True) if stage.role == "finish" else start
-        if not start.actor.size:
-            raise SteepestError("This Controller has no parameters to tune.")
-        settings = _with_scenarios(stage.method, recipe, task)
-        settings = filled(settings, task, start, steps, is_hurried)
-        if cap and settings.family == "learner":  # A young policy's episodes may be a tenth as long.
-            most = {"batch": max(cap * min(task.horizon, 1000) // 100, 256), "slots": max(cap // 50, 1)}
-            left_open = (name for name in most if getattr(stage.method, name) is None)
-            settings = settings.replace({name: min(getattr(settings, name), most[name]) for name in left_open})
-        if compiles and is_free and (sizes := gpu_sizes(task, method, settings, start.actor, recipe.steps)) is not None:
+        settings, actor = _settings(stage.method, recipe, task, start, steps), start.actor
+        if compiles and is_free and (sizes := gpu_sizes(task, stage.method, settings, actor, steps)) is not None:
             sizes = sizes if has_gpu() else None
-            settings = filled(method.replace(sizes or {}), task, start, recipe.steps)
-        settings.check(task, start.actor)
-        stages[index] = stage._replace(method=settings, step_cost=_step_cost(task, settings, start.actor.size))
-        length = task.horizon if task.time_limited else 1
-        costs.append(settings.least_steps(start.actor.size, length))
-        if isinstance(settings, Surrogate):
-            costs[-1] += len(task.corner_scenarios) * length
-        elif isinstance(settings, SearchMethod) and specification.needs_episodes:
-            audited = checks.audit + checks.hard + len(task.corner_scenarios)
-            costs[-1] += (settings.candidates(start.actor.size) * checks.hard + audited) * length
+            settings = filled(stage.method.replace(sizes), task, start, steps) if sizes else settings
+        settings.check(task, actor)
+        stages.append(stage._replace(method=settings, step_cost=_step_cost(task, settings, actor.size)))
+        costs.append(_first_iteration(settings, actor.size, task, checks, specification.needs_episodes))
     first = next((n for n, stage in enumerate(stages) if stage.role == "rival" and stage.head_start), 0)
-    budget = recipe.steps or default_budget(costs[first]) * (1 if recipe.target is None else 3)
-    if recipe.steps is None:  # An opening that may come to nothing takes none of the others' steps.
-        budget += sum(stage.head_start for stage in stages if stage.role == "opening" and stage.patience)
-    budget = _most_steps(recipe) or budget
+    # An opening that may come to nothing takes none of the others' default steps.
+    extra = sum(stage.head_start for stage in stages if stage.role == "opening" and stage.patience)
+    budget = _most_steps(recipe) or default_budget(costs[first]) * (1 if recipe.target is None else 3) + extra
     if budget < min(costs):
         raise SteepestError(
             f"A budget of {budget:,} steps is too small: one iteration of {stages[int(np.argmin(costs))].method.name} "
@@ -207,6 +168,40 @@ def plan(recipe: Recipe, has_gpu: Callable[[], bool] = bool) -> Plan:
     planned = Plan(tuple(stages), budget, patience, validation_sizes(task, budget), compiles, sizes, checks, held)
     planned = planned.with_budget(recipe)
     return _capped(planned, recipe, task, stages[first].method, costs[first]) if cap else planned
+
+
+def _stages(recipe: Recipe, task: Task, steps: int | None) -> list[Stage]:
+    method = recipe.method
+    if isinstance(method, Auto):
+        return auto.stages(task, recipe, steps)
+    if recipe.specification.needs_search and method.family not in ("search", "model" * hasattr(task, "design")):
+        raise SteepestError(
+            f"{method.name} can only raise the mean return. For requirements, corners or another objective, leave the "
+            f"method to auto or name a search, such as cma. It can start from what {method.name} has learnt."
+        )
+    return [Stage("main", method, auto.shape_for(method, task, recipe))]
+
+
+def _settings(asked: Method, recipe: Recipe, task: Task, start: Start, steps: int | None) -> Method:
+    if not start.actor.size:
+        raise SteepestError("This Controller has no parameters to tune.")
+    settings = filled(_with_scenarios(asked, recipe, task), task, start, steps, recipe.is_hurried)
+    if not (recipe.episodes and settings.family == "learner"):
+        return settings
+    # A young policy's episodes may be a tenth as long.
+    most = {"batch": max(recipe.episodes * min(task.horizon, 1000) // 100, 256), "slots": max(recipe.episodes // 50, 1)}
+    left_open = (name for name in most if getattr(asked, name) is None)
+    return settings.replace({name: min(getattr(settings, name), most[name]) for name in left_open})
+
+
+def _first_iteration(settings: Method, size: int, task: Task, checks: Checks, needs_episodes: bool) -> int:
+    """Its steps, with those of the episodes on which requirements are examined."""
+    length, examined = task.horizon if task.time_limited else 1, 0
+    if isinstance(settings, Surrogate):
+        examined = len(task.corner_scenarios)
+    elif isinstance(settings, SearchMethod) and needs_episodes:
+        examined = (settings.candidates(size) + 1) * checks.hard + checks.audit + len(task.corner_scenarios)
+    return settings.least_steps(size, length) + examined * length
 
 
 def _most_steps(recipe: Recipe) -> int:

@@ -51,6 +51,11 @@ class Recipe:
         if self.units is ...:
             object.__setattr__(self, "units", None if actor else start.starting_units(self.task))
 
+    @property
+    def is_hurried(self) -> bool:
+        """Whether time counts for more than steps."""
+        return self.target is not None or bool(self.seconds)
+
     def start(self, shape: Shape | None) -> start.Start:
         """Where a stage with this shape of policy begins."""
         if isinstance(self.policy, Policy):

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from steepest.methods.declare import Method
-from steepest.policy.shapes import Shape
+from steepest.policy.shapes import MLP, Shape
 
 ROLES = ("main", "rival", "opening", "finish")
 
@@ -19,3 +19,8 @@ class Stage(NamedTuple):
     patience_once_ending: int = 0  # The same, once its episodes have been seen to end early.
     watch: int = 0  # Steps whose transitions show whether its policy needs a history.
     step_cost: float = 1.0  # What one of its steps is worth in validation steps, which paces validation.
+
+    def remembering(self, history: int) -> "Stage":
+        """With that history for its MLP, and no more need to be watched."""
+        assert self.policy
+        return self._replace(policy=MLP(self.policy.hidden, history), watch=0)

@@ -7,9 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from steepest.core import objective, seeds, trees
-from steepest.core.batch import Episodes
 from steepest.core.trees import Array
-from steepest.evaluation.endings import check_episodes
 from steepest.methods.first_order import bptt
 from steepest.methods.first_order.settings import BPTT
 from steepest.planning.start import Start
@@ -20,7 +18,7 @@ from steepest.rollouts.adjoint import Differentiated, differentiate
 from steepest.rollouts.compiled import CompiledRollouts
 from steepest.tasks.plant.probing import best_reward
 from steepest.tasks.plant.smoothness import as_plant
-from steepest.training.driver import Candidate, Driver, Report
+from steepest.training.driver import Candidate, Driver, Report, check_endings
 
 _MEASURED = 100  # Batches that the normaliser follows.
 _GROWTH = 5.0  # Of a cost that runs away, from each fifth of an episode to the next.
@@ -58,13 +56,7 @@ class GradientDriver(Driver):
         rollouts.charge(len(scenarios))
         found = differentiate(self._compiled, actor, weights, scenarios, limit, settings.leak)
         episodes = found.episodes
-
-        def replay(chosen: Array) -> Episodes:
-            again = rollouts.play(actor, weights, scenarios[chosen], seeds.Purpose.TRAIN, record=True)
-            rollouts.overhead_steps += again.steps
-            return again
-
-        course.cleared = check_episodes(rollouts.task, episodes, replay, course.cleared)
+        course.cleared = check_endings(rollouts, actor, weights, scenarios, episodes, course.cleared)
         # A random step gets off a plateau, or a point without a derivative, such as the length of a speed of zero.
         gradients = found.gradients if found.gradients.any() else rng.standard_normal(found.gradients.shape)
         is_unscaled = course.to_measure == _MEASURED  # The gradient is then for inputs of unknown size.

@@ -5,12 +5,17 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from steepest.core.batch import Batch, Episodes
+from steepest.core.seeds import Purpose
 from steepest.core.trees import Array
+from steepest.evaluation.endings import check_episodes
 from steepest.methods.declare import Method
 from steepest.planning.start import Start
 from steepest.policy.actors.base import Actor, Weights
 from steepest.rollouts import Rollouts
+from steepest.rollouts.pieces import select
 from steepest.tasks.base import Task
 from steepest.training.examiner import Examiner
 
@@ -91,6 +96,21 @@ def open_driver(settings: Method, start: Start, rollouts: Rollouts, seed: int) -
     make = pkgutil.resolve_name(f"steepest.training.{_DRIVERS[settings.family]}")
     driver: Driver = make(settings, start, rollouts, seed)
     return driver
+
+
+def check_endings(
+    rollouts: Rollouts, actor: Actor, weights: Weights, scenarios: Array, episodes: Episodes, cleared: float
+) -> float:
+    """`check_episodes`, for one policy or for a population whose members share out the scenarios."""
+
+    def replay(chosen: Array) -> Episodes:
+        chosen = np.unique(chosen)
+        own = select(weights, None, chosen * len(weights.params) // len(scenarios))[0]
+        again = rollouts.play(actor, own, scenarios[chosen], Purpose.SEARCH, record=True)
+        rollouts.overhead_steps += again.steps
+        return again
+
+    return check_episodes(rollouts.task, episodes, replay, cleared)
 
 
 class EpisodeBudget:

@@ -13,7 +13,6 @@ from steepest.core.batch import Batch
 from steepest.core.trees import Array
 from steepest.planning import memory
 from steepest.planning.stage import ROLES, Stage
-from steepest.policy.shapes import MLP
 from steepest.training.driver import Candidate, Driver, Report
 
 _ADVANCE = 0.1  # A level must rise by this share, of its size or of the range seen so far, to count as progress.
@@ -148,7 +147,7 @@ class Schedule:
             return False
         history, self._watched = memory.needed_history(self._joined(), self.candidate().actor.actions), []
         if history > 1:
-            self._begin([main._replace(policy=MLP(main.policy.hidden, history), watch=0)])  # type: ignore[union-attr]
+            self._begin([main.remembering(history)])
         return history > 1
 
     def _joined(self) -> Batch:

@@ -1,6 +1,5 @@
 """Driving a search: each generation is scored as one batch of episodes."""
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +10,6 @@ from steepest.core import objective, seeds, trees
 from steepest.core.batch import Episodes, Moments
 from steepest.core.trees import Array
 from steepest.estimators.score import recent_average
-from steepest.evaluation.endings import check_episodes
 from steepest.evaluation.findings import STABILITY
 from steepest.methods.registry import implementation
 from steepest.methods.search.base import Search
@@ -21,7 +19,7 @@ from steepest.planning.start import Start
 from steepest.policy import normaliser
 from steepest.policy.actors.base import Weights
 from steepest.rollouts import Rollouts
-from steepest.training.driver import Candidate, Driver, EpisodeBudget, Report
+from steepest.training.driver import Candidate, Driver, EpisodeBudget, Report, check_endings
 from steepest.training.examiner import Examiner
 
 _AVERAGED = 0.2
@@ -127,20 +125,13 @@ class SearchDriver(Driver):
                 limit=limit,
                 measure=self._settings.normalise,
             )
-            replay = functools.partial(self._replay, points, scenarios)
-            self._cleared = check_episodes(self._rollouts.task, played, replay, self._cleared)
+            self._cleared = check_endings(self._rollouts, self._start.actor, weights, scenarios, played, self._cleared)
             self._budget.note(played)
             self._note_inputs(played)
             rounds.append(played)
             remaining -= played.steps
         joined: dict[str, Array] = {name: np.hstack([getattr(part, name) for part in rounds]) for name in _OUTCOMES}
         return Episodes(**joined, faults=sum((part.faults for part in rounds), ()))
-
-    def _replay(self, points: Array, scenarios: Array, chosen: Array) -> Episodes:
-        weights = self._weights(points[chosen // self._scenarios])
-        again = self._rollouts.play(self._start.actor, weights, scenarios[chosen], seeds.Purpose.SEARCH, record=True)
-        self._rollouts.overhead_steps += again.steps
-        return again
 
     def _note_inputs(self, episodes: Episodes) -> None:
         """Candidates that run away must not set the inputs' scale, so only the better half count.
@@ -207,13 +198,7 @@ class SurrogateDriver(SearchDriver):
             search.weights = np.where(np.arange(len(excess)) > len(examiner.specification.asked), 1e-3, 1.0)
         episodes = episodes or rollouts.play(actor, weights, scenarios, seeds.Purpose.SEARCH, limit=limit)
         self._budget.note(episodes)
-
-        def replay(chosen: Array) -> Episodes:
-            again = rollouts.play(actor, weights, scenarios[np.unique(chosen)], seeds.Purpose.SEARCH, record=True)
-            rollouts.overhead_steps += again.steps
-            return again
-
-        self._cleared = check_episodes(rollouts.task, episodes, replay, self._cleared)
+        self._cleared = check_endings(rollouts, actor, weights, scenarios, episodes, self._cleared)
         failure = (episodes.failed * (2 - episodes.lengths / rollouts.task.max_steps)).mean()
         returns = episodes.returns - self._survival_bonus(episodes) * episodes.lengths
         search.report(block, failure, self._objective.value(returns[: len(drawn)]), excess)
