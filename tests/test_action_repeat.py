@@ -67,13 +67,14 @@ def test_a_twin_stays_fast_and_gymnasiums_own_wrapper_sets_the_period():
 
 def test_a_run_keeps_its_repeat_for_resuming_evaluating_and_exporting(tmp_path):
     make, out = TASKS["classic twin"], tmp_path / "run"
-    train = functools.partial(steepest.train, make, "cma", env_args=THRICE, validate_every=0)
+    train = functools.partial(steepest.train, make, "cma", env_args=THRICE)
     whole, _ = train(steps=4000), train(steps=2000, out=out)
     with pytest.raises(steepest.SteepestError, match=r"action repeat \(was 3, is 2\)"):
         steepest.resume(out, make, 4000, env_args={"action_repeat": 2})
-    np.testing.assert_equal(steepest.resume(out, make, 4000).policy.weights, whole.policy.weights)
+    np.testing.assert_equal(steepest.resume(out, make, 4000).last_policy.weights, whole.last_policy.weights)
     assert whole.policy.about["dt"] == pytest.approx(0.15)
-    assert resolve(make, policy=out).horizon == 7 and resolve(make, {"action_repeat": 1}, out).horizon == 20
+    assert set(steepest.evaluate(out, make, 2).lengths) == {7}
+    assert set(steepest.evaluate(out, make, 2, env_args={"action_repeat": 1}).lengths) == {20}
     steepest.export(whole.policy, tmp_path / "policy.c")
     assert "0.15" in (tmp_path / "policy.c").read_text()
 

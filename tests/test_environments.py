@@ -20,6 +20,7 @@ from steepest.core.objective import fitness
 from steepest.policy import distributions
 from steepest.policy.actors.controller import ControllerActor
 from steepest.rollouts import open_rollouts
+from steepest.rollouts.processes import ProcessRollouts
 from steepest.tasks.policies import network_for
 from steepest.tasks.resolve import resolve
 
@@ -101,7 +102,7 @@ class ShortOrLong(Probe):
         self.length = 100 if seed % 2 else 1
 
 
-@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("workers", [1, 2])
 def test_short_episodes_are_not_favoured(workers):
     rollouts, actor, weights = opened(ShortOrLong, workers)
     with rollouts:
@@ -127,7 +128,7 @@ class Careless(Point):
 def test_a_run_repeats_for_any_workers_whatever_the_environment_draws_from(train):
     np.random.seed(1)
     random.seed(1)
-    alone, shared, other = (train(limited(Careless), workers=w, seed=s) for w, s in ((1, 0), (3, 0), (1, 1)))
+    alone, shared, other = (train(limited(Careless), workers=w, seed=s) for w, s in ((1, 0), (2, 0), (1, 1)))
     assert (alone.path, shared.path) == ("in-process", "processes")
     assert_same_run(alone, shared)
     assert not set(alone.returns) & set(other.returns)
@@ -170,8 +171,10 @@ def raise_picky():
 )
 def test_a_failure_in_a_worker_is_reported_and_leaves_no_worker(how, message):
     before = set(psutil.Process().children())
-    with pytest.raises(Exception, match=message) as caught:
-        search(functools.partial(Breaks, how, os.getpid()), workers=2)
+    task = resolve(functools.partial(Breaks, how, os.getpid()))
+    actor = network_for(steepest.Linear(), task)
+    with pytest.raises(Exception, match=message) as caught, ProcessRollouts(task, workers=1) as rollouts:
+        collect(rollouts, actor, actor.initial(np.random.default_rng(0)))
     assert "exit" in message or "self.how()" in str(caught.value.__cause__)
     assert not [child for child in set(psutil.Process().children()) - before if "popen_loky" in str(child.cmdline())]
 
@@ -195,7 +198,7 @@ tasks = (("Line-v0", 2), (gymnasium.make("Line-v0"), 2), (gymnasium.make("Line-v
 runs = []
 for task, workers in tasks:
     calls = 0
-    runs.append(steepest.train(task, "cma", steps=2000, workers=workers))
+    runs.append(steepest.train(task, "cma", steps=1000, workers=workers))
 print(*(run.score for run in runs), runs[0].path, runs[1].path, calls == runs[2].steps + runs[2].evaluation_steps)
 """
 

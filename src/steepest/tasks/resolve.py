@@ -26,7 +26,7 @@ from steepest.tasks.repeat import REPEAT, held, repeat_of
 from steepest.tasks.twins.task import GymnasiumTask
 
 TaskLike: TypeAlias = Any
-"""A name, a path, a `Task`, a `gymnasium.Env`, or a function that makes a task or an environment."""
+"""A name, a path, a `Task`, an environment of Gymnasium, dm_env, gymnax or Brax, or a function that makes one."""
 
 LIMIT = "max_episode_steps"
 BUILT_IN = ("lqr/double-integrator", "lqr/laplacian")
@@ -131,19 +131,24 @@ def _no_mujoco_log() -> Iterator[None]:
 
 
 def _from_object(given: Any, args: dict[str, Any], run: Any = None) -> Task:
-    is_made = not callable(given) or (hasattr(given, "step") and not inspect.isclass(given)) or advice.for_object(given)
-    own, repeat = _split(args, None if is_made else given)
-    limit = None if not is_made and LIMIT in inspect.signature(given).parameters else own.pop(LIMIT, None)
-    if is_made and own:
-        raise SteepestError(f"This task is already built, so it cannot take the arguments {sorted(own)}.")
-    if is_made:
-        task = _as_task(_adapted(given, limit, is_ours=False), None, limit)
-    else:
-        _check_arguments(given, own)
-        make = functools.partial(_make, given, own, limit)
+    maker = given if _is_maker(given) else None
+    own, repeat = _split(args, maker)
+    limit = None if maker and LIMIT in inspect.signature(maker).parameters else own.pop(LIMIT, None)
+    if maker:
+        _check_arguments(maker, own)
+        make = functools.partial(_make, maker, own, limit)
         make = functools.partial(run.call, make) if run else make
         task = _as_task(make_repeatably(make), make, limit)
+    elif own:
+        raise SteepestError(f"This task is already built, so it cannot take the arguments {sorted(own)}.")
+    else:
+        task = _as_task(_adapted(given, limit, is_ours=False), None, limit)
     return held(task, repeat) if REPEAT in args.keys() - own.keys() else task
+
+
+def _is_maker(given: Any) -> bool:
+    """Some environments and models can be called too."""
+    return callable(given) and (inspect.isclass(given) or not hasattr(given, "step")) and not advice.for_object(given)
 
 
 def _as_task(made: Any, make: Callable[[], Any] | None, limit: Any) -> Task:
@@ -154,6 +159,8 @@ def _as_task(made: Any, make: Callable[[], Any] | None, limit: Any) -> Task:
         return GymnasiumTask(made, make or copying.copier(made), owned=bool(make))
     if plant := functional.as_plant(made, limit):
         return plant
+    if _is_maker(made):
+        return _from_object(made, {} if limit is None else {LIMIT: limit})
     if not isinstance(made, Task):
         raise SteepestError(
             advice.for_object(made)
@@ -199,13 +206,13 @@ def _from_id(name: str, args: dict[str, Any]) -> Task:
     entry = str(spec.entry_point)
     if "mujoco" in entry:
         importlib.import_module("steepest.tasks.mujoco.model")
-    if "max_episode_steps" in args:
-        args = args | {"max_episode_steps": whole_number("max_episode_steps", args["max_episode_steps"])}
+    if LIMIT in args:
+        args = args | {LIMIT: whole_number(LIMIT, args[LIMIT])}
     try:
         if isinstance(spec.entry_point, str):
             spec.entry_point = gymnasium.envs.registration.load_env_creator(spec.entry_point)
         args, repeat = _split(args, spec.entry_point)
-        own = {key: value for key, value in args.items() if key != "max_episode_steps"}
+        own = {key: value for key, value in args.items() if key != LIMIT}
         _check_arguments(spec.entry_point, spec.kwargs | own)
         make = functools.partial(gymnasium.make, spec, disable_env_checker=True, **args)
         return held(GymnasiumTask(make_repeatably(make), make, owned=True), repeat)
@@ -227,7 +234,7 @@ def _check_arguments(function: Any, args: Mapping[str, Any]) -> None:
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signatures[-1].parameters.values()):
         known = [parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
         for name in args.keys() - set(known):
-            raise unknown("task argument", name, [*known, "max_episode_steps", REPEAT])
+            raise unknown("task argument", name, [*known, LIMIT, REPEAT])
     for parameter in parameters:
         if isinstance(parameter.default, bool | float) and isinstance(args.get(parameter.name), str):
             raise SteepestError(

@@ -60,7 +60,9 @@ def check_same_task(stored: Mapping[str, Any], task: Task) -> None:
         changed.insert(0, "its source file")
     # Before format 3, a system's file was read as discrete and its other variables were left out, unasked.
     assumed = {} if "facts" in stored else {"continuous": False, "ignore": now["args"].get("ignore")}
-    if stored["name"] and now["name"] and _as_stored(assumed | stored["args"]) != _as_stored(assumed | now["args"]):
+    repeat = {REPEAT: 0} if task.action_repeat > 1 else {}  # It is among the facts, however it was asked for.
+    before, after = (_as_stored(assumed | identity["args"] | repeat) for identity in (stored, now))
+    if stored["name"] and now["name"] and before != after:
         changed.insert(0, f"its arguments (were {stored['args']}, are {now['args']})")
     if changed:
         raise SteepestError(
