@@ -153,3 +153,20 @@ def test_what_cannot_work_is_named():
         steepest.train(Countdown, episodes=100)
     with pytest.raises(steepest.SteepestError, match="Remove the NormalizeReward"):
         resolve(gymnasium.wrappers.vector.NormalizeReward(Countdown()))
+
+
+def test_a_lost_last_observation_is_not_taken_from_the_next_episode():
+    class Forgetful(Countdown):
+        def step(self, actions):
+            return *super().step(actions)[:4], {}
+
+    batch, _ = collect(resolve(Forgetful(AutoresetMode.SAME_STEP)))
+    assert set(batch.next_observation[batch.truncated][:, 0]) == {LIMIT - 1}
+
+
+def test_a_learner_counts_and_learns_from_true_steps_only():
+    """Each reset row would pay 1,000. Episodes last 6 steps on average, so one row in 7 is a reset."""
+    method = steepest.TRPO(batch=96, critic_width=8, critic_epochs=1)
+    run = steepest.train(Countdown(num_envs=24), method, "linear", steps=2000)
+    assert run.steps / len(run.history) < 90
+    assert max(row["return"] or 0 for row in run.history) <= LIMIT

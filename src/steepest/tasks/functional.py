@@ -1,7 +1,7 @@
 """Environments written in JAX, as compiled plants: gymnax's, and those with Brax's interface, as Playground's have."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from steepest.core.errors import SteepestError
-from steepest.core.runtime import Precision
+from steepest.core.runtime import Function, Precision
 from steepest.core.trees import Array
 from steepest.tasks import witness
 from steepest.tasks.base import Task
@@ -34,11 +34,12 @@ class JaxEnvironment(Plant):
     is_twin = True  # Its derivatives say nothing: gymnax stops them, and MJX's solver has none.
     wants_gpu = True
 
-    def __init__(self, reset: Callable[..., Any], step: Callable[..., Any], *layout: Any, **options: Any) -> None:
+    def __init__(self, reset: Function, step: Function, action_space: Any, horizon: Any, **options: Any) -> None:
         import jax
 
         self._own_reset = jax.jit(reset)  # So that each is traced once: a physics engine's takes seconds.
-        super().__init__(self._settled_reset, jax.jit(step), *layout, _observation, termination="neutral", **options)
+        options |= {"observe": _observation, "termination": "neutral"}
+        super().__init__(self._settled_reset, jax.jit(step), action_space, horizon, **options)
         self.precision, self.obstacle = Precision.of_host(), None
 
     def _settled_reset(self, key: Array) -> Any:

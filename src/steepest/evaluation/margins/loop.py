@@ -52,6 +52,8 @@ def obstacle(task: Task, actor: Actor) -> str | None:
     """Why this task and actor can have no margins, or None if they may. It compiles nothing."""
     if not isinstance(task, Plant | LinearSystem):
         return f"{task.label} is neither a Plant nor a LinearSystem, so its equations are not known"
+    if isinstance(task, Plant) and task.is_twin:
+        return f"the derivatives of {task.label} cannot be trusted, since a JAX environment may stop them"
     if not vectors.is_continuous(task.actions):
         return "the actions are discrete, so the loop has no derivative"
     if actor.is_users and actor.controller is None:

@@ -20,8 +20,9 @@ from steepest.tasks import witness
 from steepest.tasks.base import MAX_HORIZON, Simulations, Task, Traits
 from steepest.tasks.facts import Survey
 from steepest.tasks.gym import copying
+from steepest.tasks.gym.copies import Copies, is_envpool
 from steepest.tasks.gym.global_random import make_repeatably
-from steepest.tasks.gym.lockstep import Copies, Lockstep, is_envpool
+from steepest.tasks.gym.lockstep import Lockstep
 from steepest.tasks.gym.probing import FIRST_SEED, random_moves
 from steepest.tasks.gym.task import EPISODE_CAP, refuse_normalising
 
@@ -58,7 +59,10 @@ class VectorTask(Task):
 
     @functools.cached_property
     def _shared(self) -> Copies:
-        return Copies(self.vector)
+        return self._opened(self.vector, owned=False)
+
+    def _opened(self, vector: Any, owned: bool = True) -> Copies:
+        return Copies(vector, self._declared_observations(), self.actions, owned)
 
     def holding(self, repeat: int) -> Task:
         task = copy.copy(self)
@@ -82,7 +86,7 @@ class VectorTask(Task):
     def _trial(self, seed: int, steps: int) -> Iterator[Array]:
         """At each step, rows of (observation..., reward, terminated, truncated) under random actions."""
         count, moves = self.max_slots, random_moves(self.actions, seed)[:, 0]
-        simulations = Lockstep(self._copies, count, self._declared_observations(), self.actions)
+        simulations = Lockstep(self._copies, count, self.actions)
         with contextlib.closing(simulations):
             simulations.reset(np.arange(count), FIRST_SEED + seed * count + np.arange(count))
             for time in range(steps):
@@ -119,7 +123,7 @@ class VectorTask(Task):
 
     def simulations(self, count: int, threads: int) -> Simulations:
         replayed = 4 * self.horizon * self.action_repeat if self._findings.is_seeded else 0
-        return Lockstep(self._copies, count, self.observations, self.actions, self.action_repeat, self._limit, replayed)
+        return Lockstep(self._copies, count, self.actions, self.action_repeat, self._limit, replayed)
 
     def _copies(self, count: int, seed: int, runs_on: bool) -> Copies:
         """EnvPool takes a seed only when it is made, so each use gets a pool of its own."""
@@ -127,11 +131,11 @@ class VectorTask(Task):
         if pool is pool.unwrapped and is_envpool(pool):
             changes = {"num_envs": count, "batch_size": count, "seed": seed // 2, "env_seed": []}
             config = pool.spec.gen_config(**pool.config | {key: changes[key] for key in changes.keys() & pool.config})
-            return Copies(type(pool)(type(pool.spec)(config)), owned=True)
+            return self._opened(type(pool)(type(pool.spec)(config)))
         if runs_on and self._findings.is_seeded and (make := self._make or copying.copier(pool)):
             with contextlib.suppress(Exception):  # A simulator may refuse to open twice.
                 if (second := make_repeatably(make)).unwrapped is not pool.unwrapped:
-                    return Copies(second, owned=True)
+                    return self._opened(second)
         return self._shared
 
     def skip(self, episodes: int) -> None:
