@@ -120,7 +120,7 @@ def _stock_names(task: Any) -> Sequence[str]:
         return _CLASSIC_NAMES.get(type(env).__name__, ())
     from steepest.tasks.mujoco.model import joint_state_names
 
-    names = joint_state_names(env.model, "qpos")[parts["skipped_qpos"] :] + joint_state_names(env.model, "qvel")
+    names = list(joint_state_names(env.model))[parts["skipped_qpos"] :]
     return names + list(element_names("observation", task.observations.size))[len(names) :]
 
 
