@@ -54,6 +54,12 @@ class Recorder:
 
     def show(self, run: Run, score: Outcomes, scenarios: Array, start: Weights | None, seconds: float) -> Behaviour:
         """`score` holds the outcomes on `scenarios`, and `seconds` are left. Without a `start`, zeros stand for it."""
+        try:
+            return self._show(run, score, scenarios, start, seconds)
+        except Exception as error:  # The run's result must not be lost with a picture of it.
+            return Behaviour([Section("Episodes", [f"They could not be drawn: {error!r}"])], steps=self._steps)
+
+    def _show(self, run: Run, score: Outcomes, scenarios: Array, start: Weights | None, seconds: float) -> Behaviour:
         task, actor, ours, worst = self._task, run.policy.actor, run.policy.weights, objective.worst(score)
         rival = start or ours._replace(params=np.zeros_like(ours.params))
         sides = {"policy": ours, "start" if start else "untrained": rival}
@@ -61,7 +67,7 @@ class Recorder:
         chosen = {"A typical episode": typical} | ({"The worst episode": worst} if worst != typical else {})
         may_play = seconds > _REPLAY_SECONDS and task.repeatable
         if may_play:
-            with contextlib.suppress(Exception):  # No cap may be passed, and no result lost, for a picture.
+            with contextlib.suppress(Exception):  # Such as a cap's refusal. What is recorded can still be shown.
                 self._replay(run, list(sides.values()), scenarios[list(chosen.values())])
         sections: list[Section] = []
         others: list[Section] = []

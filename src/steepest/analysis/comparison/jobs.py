@@ -189,7 +189,7 @@ def startup_so_far(history: list[Row]) -> list[float]:
     validates = np.array([row["validation"] is not None for row in history])
     methods = np.array([row.get("method", "") for row in history])
     for rows in (np.flatnonzero(methods == method) for method in set(methods)):
-        firsts = rows[[0, validates[rows].argmax()]]
+        firsts = rows[[0, int(validates[rows].argmax())]]
         others = np.setdiff1d(rows, firsts)
         for index in firsts:
             alike = others[validates[others] == validates[index]]
