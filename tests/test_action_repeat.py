@@ -88,3 +88,10 @@ def test_a_maker_with_its_own_action_repeat_keeps_it():
 def test_a_bad_repeat_is_named(repeat):
     with pytest.raises(steepest.SteepestError, match="action_repeat"):
         resolve("Pendulum-v1", {"action_repeat": repeat})
+
+
+def test_a_robot_with_servos_starts_from_its_pose_under_a_repeat_too():
+    model = SLIDER.replace('<motor joint="x" gear="30" ctrlrange="-1 1"/>', '<position joint="x" ctrlrange="-1 9"/>')
+    task = steepest.MujocoTask(model, reward=lambda sim, u: -(u[:, 0] ** 2), horizon=6)
+    plain, held = (steepest.train(task, "ars", steps=400, env_args=args).policy.actor for args in ({}, THRICE))
+    assert plain == held and abs(held.units[0]) < 1

@@ -56,7 +56,7 @@ def test_dm_control_plays_as_its_own_loop_does(repeat):
     env, action = suite.load("cartpole", "swingup"), np.array([0.3])
     result = steepest.evaluate(lambda seen: action, env, 2, record=True, env_args={"action_repeat": repeat})
     ours = result.trajectories[0]
-    env.task.random.seed([ours.seed, 1])
+    env = suite.load("cartpole", "swingup", {"random": ours.seed})
     step, total = env.reset(), 0.0
     while not step.last():
         total += (step := env.step(action)).reward

@@ -59,9 +59,11 @@ class Held(Task):
             setattr(self, name, getattr(task, name))
         self.horizon, self.dt = math.ceil(task.horizon / repeat), task.dt and task.dt * repeat
 
-    @property
-    def model(self) -> Any:
-        return vars(self.unheld)["model"]
+    def __getattr__(self, name: str) -> Any:
+        """A robot is still a robot, with a model and servos."""
+        if vars(self).get("path") != "mujoco" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.unheld, name)
 
     def simulations(self, count: int, threads: int) -> Simulations:
         return HeldSimulations(self.unheld.simulations(count, threads), count, self.action_repeat, self.unheld.horizon)

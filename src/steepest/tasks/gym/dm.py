@@ -28,7 +28,7 @@ def adapt(environment: Any) -> "DmEnvironment":
 
 @dataclasses.dataclass(eq=False)
 class DmEnvironment(gymnasium.Env[Any, Any]):
-    """It takes no seed. Its generators are found and seeded for each episode, as any environment's are.
+    """A dm_env takes no seed. Its generators are found and seeded for each episode, as any environment's are.
 
     `kind` is the class that says what the task is. Being foreign code, it puts trial episodes in the task's identity.
     """
@@ -59,6 +59,9 @@ class DmEnvironment(gymnasium.Env[Any, Any]):
         )
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        generator = getattr(getattr(self.environment, "task", None), "random", None)
+        if seed is not None and isinstance(generator, np.random.RandomState):
+            generator.seed(seed)  # The episode is then the first of one that was loaded with this seed.
         self._seen = self.environment.reset().observation
         return self._seen, {}
 

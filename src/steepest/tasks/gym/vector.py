@@ -92,7 +92,7 @@ class VectorTask(Task):
             for time in range(steps):
                 step = simulations.step(moves[(time + np.arange(count)) % len(moves)], None)
                 self.overhead_steps += count - int(simulations.idle.sum())
-                yield np.column_stack([field for field in step if field is not None])
+                yield np.column_stack([np.asarray(field) for field in step[:4]])
 
     def _observed_limit(self) -> int | None:
         """The length at which the last first episodes end, if they are truncated or all end together."""
