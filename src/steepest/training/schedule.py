@@ -67,7 +67,8 @@ class Schedule:
         self.driver = functools.cache(lambda role: make(by_role[role]))
         self.standings = {role: Standing() for role in ROLES}
         self._head_start = by_role["rival"].head_start if "rival" in by_role else 0
-        self.turn = Turn(*[int(self._head_start > 0)] * 2)
+        first = int(self._head_start > 0)
+        self.turn = Turn(first, first)
         self._watched: list[Batch] = []
 
     @property
