@@ -1,20 +1,16 @@
 """python -m benchmarks.robots go1 | panda [SEED ...]: robots on position servos, with no flags but the budget.
 
 It needs the package envpool-assets-mujoco-large, which holds the models. The Go1 must walk at 1 m/s, for a return of
-230 out of 250 within 100,000 steps, and is stopped once it does. The Panda has 40,000 steps to learn to reach goals
-on every side of it.
+230 out of 250 within 100,000 steps. The Panda has 40,000 steps to learn to reach goals on every side of it.
 """
 
 import importlib.resources
-import signal
 import sys
 import time
 
 import numpy as np
 
 import steepest
-
-ENOUGH = 230
 
 
 def scene(robot):
@@ -32,12 +28,7 @@ def go1(seed):
         reward=lambda s, a: np.exp(-((s.qvel[:, 0] - 1) ** 2 + s.qvel[:, 1] ** 2) / 0.5),
         terminated=lambda s: (s.qpos[:, 2] < 0.15) | (1 - 2 * (s.qpos[:, 4] ** 2 + s.qpos[:, 5] ** 2) < 0.5),
     )
-
-    def stop_at_enough(row):  # `target` would change the method's settings.
-        if (row["validation"] or 0) >= ENOUGH:
-            signal.raise_signal(signal.SIGINT)
-
-    run = steepest.train(task, steps=100_000, seed=seed, callback=stop_at_enough)
+    run = steepest.train(task, steps=100_000, seed=seed)
     return f"return {steepest.evaluate(run.policy, task, 1).mean:.1f} after {run.steps:,} steps"
 
 

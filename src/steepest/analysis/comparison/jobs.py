@@ -127,7 +127,7 @@ def _finite(stored: Any) -> Array:
 def untrained(task: Task, entry: Entry, job: Job) -> float | None:
     """The return of a linear policy that is all zeros, unless it cannot get through every episode."""
     with contextlib.suppress(Exception, SystemExit):
-        zero = start.fresh(Linear(), task, seed=0)
+        zero = start.fresh(Linear(), task, 0, start.starting_units(task))
         scores = Scores.measure(Policy(zero.actor, zero.weights), task, job.episodes, threads=1)
         return None if any(scores.failed) else scores.mean
     return None
