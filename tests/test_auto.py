@@ -103,6 +103,17 @@ def test_a_finish_takes_up_the_policy_of_a_learner_that_stalls_ahead_of_the_open
     assert roles(lambda _: 4) == (["opening", "main"], None)
 
 
+def test_a_gradient_that_has_settled_creeps_once_it_has_long_gained_little():
+    class Settled(Scripted):
+        def advance(self, remaining, progress):
+            return super().advance(remaining, progress)._replace(settled=1.0)
+
+    stages = [Stage("main", None, None), Stage("opening", None, None, 500, 300)]
+    schedule = Schedule(stages, lambda stage: Settled(lambda steps: min(steps, 200) + steps / 1000))
+    creeps = [schedule.advance(10**6, 0) and schedule.is_creeping for _ in range(15)]
+    assert (creeps.index(True), schedule.begun) == (11, ["opening"])
+
+
 def test_the_head_start_goes_to_the_last_entrant_and_builds_no_other():
     search = Scripted(lambda _: 0)
     race = racing([None, search], 500)

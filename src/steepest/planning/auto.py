@@ -117,7 +117,7 @@ def _without_gradients(task: Task, recipe: Recipe, steps: int | None) -> list[St
     if task.natural_scales():
         main = Stage("main", CMA() if searchable else NPG(), policy or linear)
         return [main, *(_model(task, steps) if main.policy == Linear() else ())]
-    has_scale = (task.actions.bounded | getattr(task, "servos", False)).all()
+    has_scale = (task.actions.bounded | getattr(task.unheld or task, "servos", False)).all()
     # On classic control with discrete actions, `trpo` gets there as soon and compiles sooner.
     replays = has_scale and not (task.actions.logits and task.cheap and not isinstance(task, Plant))
     method = DPG() if replays else TRPO()

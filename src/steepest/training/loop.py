@@ -97,7 +97,7 @@ class Trainer:
             return None
         patience = max(state.plan.patience, _PATIENT_ITERATIONS * schedule.driver(schedule.role).cost)
         closed = state.progress.closed_at == steps  # The closing validation must not revive a run on resume.
-        return "converged" if closed or state.validator.has_converged(patience) else None
+        return "converged" if closed or schedule.is_creeping or state.validator.has_converged(patience) else None
 
     def _is_late(self) -> bool:
         """Whether another iteration would leave too little time to close. One of the last two may have compiled."""

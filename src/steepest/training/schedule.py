@@ -17,6 +17,7 @@ from steepest.training.driver import Candidate, Driver, Report
 
 _ADVANCE = 0.1  # A level must rise by this share, of its size or of the range seen so far, to count as progress.
 _HOPEFUL, _SOLVED = 0.25, 0.98  # Shares of recent episodes that have settled.
+_CREEP = 3  # Times its patience.
 
 
 @dataclasses.dataclass
@@ -87,6 +88,12 @@ class Schedule:
         if self.role == "opening":
             return patience > 0 and own.settled < _SOLVED
         return self.role == "main" and own.best < self.standings["rival"].best and own.idle < patience
+
+    @property
+    def is_creeping(self) -> bool:
+        """Whether a gradient has long been at the optimum, where it could gain a little more for ever."""
+        own = self.standings[self.role]
+        return own.settled >= _SOLVED and own.idle > _CREEP * self.stages[self.role].patience > 0
 
     def upcoming(self, remaining: int) -> tuple[str, int] | None:
         """Whose turn it is or, if that one does not fit the budget, the other's; and the steps that it may take."""
