@@ -11,6 +11,8 @@ import steepest
 from steepest.methods.registry import settings_for
 from steepest.planning.plan import plan
 from steepest.planning.recipe import Recipe
+from steepest.rollouts import open_rollouts
+from steepest.tasks.policies import network_for
 from steepest.tasks.resolve import resolve
 
 
@@ -38,6 +40,15 @@ def test_it_is_compiled_in_float32_and_its_policy_sees_no_privileged_inputs():
     assert run.policy({"state": np.ones(1)}) < -0.5
     with pytest.raises(steepest.SteepestError, match="derivative"):
         steepest.margins(run.policy, Slider())
+
+
+def test_a_few_episodes_more_or_less_share_a_program():
+    task = resolve(Slider())
+    actor = network_for(steepest.Linear(), task)
+    rollouts, weights = open_rollouts(task, actor, 1, 0), actor.initial(np.random.default_rng(0))
+    three, five = (rollouts.play(actor, weights, np.arange(n, dtype=np.uint64), 0, record=True) for n in (3, 5))
+    np.testing.assert_array_equal(three.returns, five.returns[:3])
+    assert three.trajectories.reward.shape == (30, 3) and len(set(five.returns)) == 5
 
 
 @pytest.mark.parametrize(("steps", "least_slots"), [(100_000, 16), (100_000_000, 1000)])

@@ -1,6 +1,7 @@
 """Rollouts of a plant as one compiled program, which a learner's update can join."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,6 +22,8 @@ from steepest.tasks.plant.dynamics import Episode
 from steepest.tasks.plant.task import Plant
 
 Tap: TypeAlias = Callable[[Array, Array], Array]  # Of (sample, action). It gives the action, with another derivative.
+
+_FEWEST = 16
 
 
 class Slots(NamedTuple):
@@ -69,10 +72,16 @@ class CompiledRollouts(Rollouts):
         measure: bool = False,
         info: bool = False,  # A plant's steps carry none, but a record then has its states.
     ) -> Episodes:
+        count, task = len(seeds), self.task
+        if not (task.cheap or task.is_rationed) and weights.params.ndim == 1 and noise is None:
+            # A physics engine takes longer to compile for each new number of episodes than to play a few twice.
+            seeds = np.resize(seeds, _FEWEST * 4 ** max(math.ceil(math.log(count / _FEWEST, 4)), 0))
         with jax_scope(self.on_gpu):
             kept = record, record and info, measure
             played, faults = _play(self.task, actor, *kept, weights, seeds, limit or self.task.horizon, noise)
         episodes: Episodes = jax.device_get(played)
+        if len(seeds) > count:
+            episodes, faults = _first(count, episodes), Faults._make(np.asarray(field)[:count] for field in faults)
         trajectories = episodes.trajectories and pad(episodes.trajectories, episodes.lengths.max())
         return episodes._replace(trajectories=trajectories, faults=tuple(self.describe(faults, episodes.failed)))
 
@@ -93,6 +102,14 @@ class CompiledRollouts(Rollouts):
         leaves = [np.array([slot[str(index)] for slot in slots]) for index in range(structure.num_leaves)]
         self.slots = jax.tree.unflatten(structure, leaves)
         return True
+
+
+def _first(count: int, episodes: Episodes) -> Episodes:
+    by_step = jax.tree.map(
+        lambda rows: rows[:, :count], {"trajectories": episodes.trajectories, "states": episodes.states}
+    )
+    whole: Episodes = jax.tree.map(lambda rows: rows[:count], episodes._replace(trajectories=None, states=None))
+    return whole._replace(**by_step)
 
 
 def _fresh(plant: Plant, actor: Actor, seeds: Array) -> Slots:
