@@ -41,7 +41,8 @@ class Lockstep(Simulations):
         """Also when the slots had better start afresh: the log is long, or most wait for copies that do not end."""
         if self._copies is None or self._copies.user is not self:
             return True
-        return 0 < self._replayed < len(self._log) or 2 * int((self.idle & self._was_idle).sum()) > self._count
+        stuck = np.count_nonzero(self.idle & self._was_idle)
+        return bool(0 < self._replayed < len(self._log) or 2 * stuck > self._count)
 
     def reset(self, slots: Array, seeds: Array) -> Array:
         """Of every copy. Where they outnumber the slots, those in use are drawn at random, since they may differ."""
@@ -110,9 +111,10 @@ class Lockstep(Simulations):
         self._steps += 1
         self._watch.call = int(self._seeds[0]), self._steps
         try:
-            return self._copies.step(actions)
+            step: Step = self._copies.step(actions)
         finally:
             self._watch.call = None
+        return step
 
     @property
     def _now(self) -> Array:
