@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import steepest
+from steepest.core import runtime
 from steepest.methods.registry import settings_for
 from steepest.planning.plan import plan
 from steepest.planning.recipe import Recipe
@@ -42,13 +43,27 @@ def test_it_is_compiled_in_float32_and_its_policy_sees_no_privileged_inputs():
         steepest.margins(run.policy, Slider())
 
 
-def test_a_few_episodes_more_or_less_share_a_program():
-    task = resolve(Slider())
+def test_any_number_of_episodes_or_policies_play_in_blocks_as_they_would_at_once():
+    task, cheap, seeds = resolve(Slider()), resolve(Slider()), np.arange(21, dtype=np.uint64)
+    cheap.cheap = True
     actor = network_for(steepest.Linear(), task)
-    rollouts, weights = open_rollouts(task, actor, 1, 0), actor.initial(np.random.default_rng(0))
-    three, five = (rollouts.play(actor, weights, np.arange(n, dtype=np.uint64), 0, record=True) for n in (3, 5))
-    np.testing.assert_array_equal(three.returns, five.returns[:3])
-    assert three.trajectories.reward.shape == (30, 3) and len(set(five.returns)) == 5
+    weights = actor.initial(np.random.default_rng(0))
+    weights = weights._replace(params=np.random.default_rng(0).normal(size=(21, actor.size)).astype(np.float32))
+    ours, whole = (
+        open_rollouts(each, actor, 1, 0).play(actor, weights, seeds, 0, record=True, measure=True, info=True)
+        for each in (task, cheap)
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(1.0 * a, 1.0 * b, atol=1e-4), ours, whole)
+    one = open_rollouts(task, actor, 1, 0).play(actor, weights._replace(params=weights.params[20]), seeds[-3:], 0)
+    assert one.returns[-1] == pytest.approx(ours.returns[20]) and one.trajectories is one.inputs is None
+
+
+def test_one_program_serves_a_search_its_validation_its_score_and_its_page(tmp_path, monkeypatch):
+    monkeypatch.setattr(runtime, "_programs", {})
+    steepest.train(Slider(), "ars", steps=3000, out=tmp_path / "run")
+    traces = [(key[0].__name__, len(program.traces)) for key, program in runtime._programs.items()]
+    assert sorted(traces) == [("_first_sight", 1), ("play", 1)]
+    assert "A typical episode" in (tmp_path / "run" / "report.html").read_text()
 
 
 @pytest.mark.parametrize(("steps", "least_slots"), [(100_000, 16), (100_000_000, 1000)])

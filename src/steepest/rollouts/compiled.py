@@ -23,7 +23,8 @@ from steepest.tasks.plant.task import Plant
 
 Tap: TypeAlias = Callable[[Array, Array], Array]  # Of (sample, action). It gives the action, with another derivative.
 
-_FEWEST = 16
+_BLOCK, _BLOCK_ON_GPU = 16, 256  # Episodes of a physics engine at a time.
+_MOST_RECORDED = 2**24  # Of the inputs in a block, unless a record was asked for.
 
 
 class Slots(NamedTuple):
@@ -72,16 +73,21 @@ class CompiledRollouts(Rollouts):
         measure: bool = False,
         info: bool = False,  # A plant's steps carry none, but a record then has its states.
     ) -> Episodes:
-        count, task = len(seeds), self.task
-        if not (task.cheap or task.is_rationed) and weights.params.ndim == 1 and noise is None:
-            # A physics engine takes longer to compile for each new number of episodes than to play a few twice.
-            seeds = np.resize(seeds, _FEWEST * 4 ** max(math.ceil(math.log(count / _FEWEST, 4)), 0))
+        task, count, size = self.task, len(seeds), _BLOCK_ON_GPU if self.on_gpu else _BLOCK
+        kept, blocks, played = (record, record and info, measure), [(weights, seeds)], []
+        is_dear = not (task.cheap or task.is_rationed or (self.on_gpu and weights.params.ndim == 2)) and noise is None
+        if is_dear:
+            # A physics engine is slow to compile. So one program, of one size, does all that any caller may ask.
+            kept = record or task.horizon * size * actor.input_size <= _MOST_RECORDED, record and info, True
+            params = np.broadcast_to(weights.params, (count, weights.params.shape[-1]))
+            rows = np.resize(np.arange(count), (math.ceil(count / size), size))
+            blocks = [(weights._replace(params=params[chosen]), seeds[chosen]) for chosen in rows]
+        unasked = {name: None for name, is_asked in (("trajectories", record), ("inputs", measure)) if not is_asked}
         with jax_scope(self.on_gpu):
-            kept = record, record and info, measure
-            played, faults = _play(self.task, actor, *kept, weights, seeds, limit or self.task.horizon, noise)
-        episodes: Episodes = jax.device_get(played)
-        if len(seeds) > count:
-            episodes, faults = _first(count, episodes), Faults._make(np.asarray(field)[:count] for field in faults)
+            for block in blocks:
+                found, faults = _play(task, actor, *kept, *block, limit or task.horizon, noise)
+                played.append((jax.device_get(found._replace(**unasked)), faults))
+        episodes, faults = _joined(played, count) if is_dear else played[0]
         trajectories = episodes.trajectories and pad(episodes.trajectories, episodes.lengths.max())
         return episodes._replace(trajectories=trajectories, faults=tuple(self.describe(faults, episodes.failed)))
 
@@ -104,12 +110,15 @@ class CompiledRollouts(Rollouts):
         return True
 
 
-def _first(count: int, episodes: Episodes) -> Episodes:
-    by_step = jax.tree.map(
-        lambda rows: rows[:, :count], {"trajectories": episodes.trajectories, "states": episodes.states}
-    )
-    whole: Episodes = jax.tree.map(lambda rows: rows[:count], episodes._replace(trajectories=None, states=None))
-    return whole._replace(**by_step)
+def _joined(blocks: list[tuple[Episodes, Faults]], count: int) -> tuple[Episodes, Faults]:
+    """The first `count` episodes."""
+
+    def join(axis: int, parts: list[Any]) -> Any:
+        return jax.tree.map(lambda *rows: np.concatenate(rows, axis).take(np.arange(count), axis), *parts)
+
+    trajectories, states = join(1, [(episodes.trajectories, episodes.states) for episodes, _ in blocks])
+    whole, faults = join(0, [(episodes._replace(trajectories=None, states=None), found) for episodes, found in blocks])
+    return whole._replace(trajectories=trajectories, states=states), faults
 
 
 def _fresh(plant: Plant, actor: Actor, seeds: Array) -> Slots:

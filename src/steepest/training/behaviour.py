@@ -47,7 +47,7 @@ class Recorder:
             return rollouts.play(actor, weights, seeds, purpose, measure=measure)
         fits = (len(self._of(weights)) + len(seeds)) * rollouts.task.horizon * actor.input_size <= _MAX_NUMBERS
         # To record would take another compilation or, under a cap, an episode that has been played already.
-        is_free = not (self._task.is_deterministic if rollouts.is_counted else rollouts.path == "compiled")
+        is_free = not (self._task.is_deterministic if rollouts.is_counted else _compiles_a_record(rollouts))
         played = rollouts.play(actor, weights, seeds, purpose, measure=measure, record=fits and is_free)
         self._keep([weights] * len(seeds), seeds, played)
         return played._replace(trajectories=None, step_info=None)
@@ -110,7 +110,7 @@ class Recorder:
         rows, seeds = [weights for weights, _ in wanted], np.array([at for _, at in wanted])
         if run.episodes_played is not None:
             rollouts.limit = rollouts.played
-        elif rollouts.path == "compiled" and not actor.is_users and task.horizon <= _MOST_STEPPED:
+        elif _compiles_a_record(rollouts) and not actor.is_users and task.horizon <= _MOST_STEPPED:
             rollouts = HostRollouts(task, threads=1)
         elif not task.cheap and all(weights is sides[1] for weights in rows):
             limit = min(_allowance(run) // len(seeds), task.max_steps)
@@ -147,6 +147,11 @@ class Recorder:
 def is_worth_recording(task: Task, cap: int | None) -> bool:
     """Capped and without randomness, a policy is played once, before it is known to be the one to show."""
     return bool(cap) and task.is_deterministic and task.horizon * task.observations.size <= _MAX_NUMBERS // 500
+
+
+def _compiles_a_record(rollouts: Rollouts) -> bool:
+    """A dear plant's one program always records."""
+    return rollouts.path == "compiled" and rollouts.task.cheap
 
 
 def _allowance(run: Run) -> int:
