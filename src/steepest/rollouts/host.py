@@ -60,32 +60,36 @@ class HostRollouts(Rollouts):
             return self._collect(actor, weights, noise, seeds)
 
     def _collect(self, actor: Actor, weights: Weights, noise: Array, seeds: Array) -> tuple[Batch, list[str]]:
-        assert self._open is not None
+        simulations = self._open
+        assert simulations is not None
         inputs, memory, seed, age, head_start = self._slots
-        stepper, max_steps = Stepper(self.task, self._open, actor, len(age)), self.task.max_steps
-        last = np.where(head_start > 0, self.task.horizon, max_steps)
-        inputs, bound, rows = stepper.admit(inputs), actor.bind(np, weights), []
-        valid, successes = np.ones(seeds.shape, bool), [np.zeros(0)]
+        stepper, max_steps = Stepper(self.task, simulations, actor, len(age)), self.task.max_steps
+        last, is_staggered = np.where(head_start > 0, self.task.horizon, max_steps), head_start.any()
+        bound = actor.bind(np, weights, len(age) if simulations.is_lockstep else 1)
+        inputs, rows, successes, never = stepper.admit(inputs), [], [np.zeros(0)], np.zeros(len(age), bool)
         for t, kick in enumerate(noise * weights.spread):
-            sample, memory, step, faulty = stepper.step(bound, inputs, memory, kick, seed, age - head_start)
+            times = age - head_start if is_staggered else age
+            sample, memory, step, faulty = stepper.step(bound, inputs, memory, kick, seed, times)
             following, older = actor.inputs(np, step.observation, memory), age + 1
-            truncated = older >= last
+            truncated, idle = older >= last, never if simulations.idle is None else simulations.idle
             if step.truncated is not None:
                 truncated |= step.truncated
-            rows.append((inputs, sample, step.reward, step.terminated, truncated, faulty, following, age))
+            rows.append((inputs, sample, step.reward, step.terminated, truncated, faulty, following, age, idle))
             inputs, age = following, older
             is_over = step.terminated | truncated
-            if (idle := self._open.idle) is not None:
-                valid[t] = ~idle
-            (ended,) = (is_over if idle is None else is_over | idle).nonzero()
+            (ended,) = (is_over if idle is never else is_over | idle).nonzero()
             if len(ended):
-                if (flags := self._open.successes(ended)) is not None:
-                    successes.append(flags[(is_over & (step.terminated | (head_start == 0)))[ended]])
-                inputs = inputs.copy()
-                seed[ended], age[ended], head_start[ended], last[ended] = seeds[t, ended], 0, 0, max_steps
-                inputs[ended], memory[ended] = stepper.reset(ended, seed[ended], others_go_on=True)
+                if (flags := simulations.successes(ended)) is not None:
+                    successes.append(flags[(~idle & (step.terminated | (head_start == 0)))[ended]])
+                inputs, fresh = inputs.copy(), seeds[t][ended]
+                seed[ended], age[ended] = fresh, 0
+                if is_staggered:
+                    head_start[ended], last[ended] = 0, max_steps
+                inputs[ended], memory[ended] = stepper.reset(ended, fresh, others_go_on=True)
         self._slots = _Slots(inputs, memory, seed, age, head_start)
-        batch = Batch._make([*map(np.array, zip(*rows, strict=True)), valid])
+        *fields, idle = map(np.array, zip(*rows, strict=True))
+        batch = Batch._make([*fields, ~idle])
+        batch.reward[idle], batch.terminated[idle], batch.truncated[idle] = 0.0, False, False
         self.successes = np.zeros(0) if (flags := if_any(np.concatenate(successes))) is None else flags
         return stepper.finish(batch), stepper.faults
 

@@ -42,7 +42,8 @@ class Actor(abc.ABC):
     products: bool = False
     action_units: Units | None = None  # Replaces those that the bounds would give.
 
-    def bind(self, xp: Namespace, weights: Weights) -> Any:
+    def bind(self, xp: Namespace, weights: Weights, rows: int = 1) -> Any:
+        """What `act` takes. More `rows` promise that the same slots always act together, which can be quicker."""
         return weights.params
 
     @abc.abstractmethod

@@ -179,8 +179,13 @@ class Network(Actor):
         sample = distributions.mode(np, self.actions, self.forward(np, layers, x))
         return self.actions.decode(np, self.legal(np, sample))
 
-    def bind(self, xp: Namespace, weights: Weights) -> Bound:
-        return Bound(self.layers(weights.params), weights.centre[None], weights.gain[None])
+    def bind(self, xp: Namespace, weights: Weights, rows: int = 1) -> Bound:
+        layers, centre, gain = self.layers(weights.params), weights.centre[None], weights.gain[None]
+        if rows == 1:
+            return Bound(layers, centre, gain)
+        # NumPy is several times quicker on small arrays where it need not broadcast.
+        layers = [(matrix, None if bias is None else bias.repeat(rows, 0)) for matrix, bias in layers]
+        return Bound(layers, centre.repeat(rows, 0), gain.repeat(rows, 0))
 
     def blank(self, xp: Namespace, count: int) -> Array:
         """A flag for "the episode has begun", then the window's earlier entries."""
@@ -203,7 +208,7 @@ class Network(Actor):
         if bound.layers[0][0].ndim == 3:  # A population: each member takes an equal run of the rows.
             members = x.reshape(len(bound.layers[0][0]), -1, x.shape[1])
             outputs = self.forward(xp, bound.layers, members).reshape(len(x), -1)
-        elif xp is np and len(x) > 1:
+        elif xp is np and len(x) > len(bound.centre):
             # A row of a NumPy matrix product changes in its last bits with the rows beside it. One product
             # for each row keeps results independent of how simulations are grouped.
             outputs = self.forward(xp, bound.layers, x[:, None])[:, 0]

@@ -31,6 +31,7 @@ class Copies:
     sight: Any  # The latest observations, as the environment gave them.
     now: Array  # The same, flat. After an ending, they may be the next episode's.
     begun: Array  # Which copies the latest step left at the start of an episode.
+    ended: Array  # And whose episodes it ended.
     user: object = None  # Whoever reset it last.
 
     def __init__(self, vector: Any, observations: Observations, actions: Actions, owned: bool = False) -> None:
@@ -40,11 +41,14 @@ class Copies:
             raise SteepestError("Inside a wrapper, an EnvPool must step all its copies at once: leave out batch_size.")
         declared = vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(vector.unwrapped, "autoreset_mode", declared))
+        space = actions.space
+        self._is_plain = not space.children and (space.kind != "Box" or space.dtype.startswith("float"))
+        self._lowest = np.array(space.low) if self._is_plain and space.kind != "Box" and any(space.low) else None
         self._generators, self._stream = tuple(contents.generators(vector)), np.random.MT19937(0)
 
     def reset(self, seeds: Array) -> None:
         """Gymnasium's own vectors take a seed for each copy, which then plays what one environment would."""
-        seed, self._ended = joint_seed(seeds), np.zeros(self.count, bool)
+        seed, self.ended = joint_seed(seeds), np.zeros(self.count, bool)
         takes_each = isinstance(self.vector.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         with global_random.Loan(routed=False, python=False) as loan:
             loan.lend(self._stream, seed, 0)
@@ -72,14 +76,14 @@ class Copies:
             self.begun = ended = terminated | truncated
             finals = self._info.get("final_obs", self._info.get("final_observation"))
             if self._mode is AutoresetMode.NEXT_STEP and finals is None:
-                self.begun = self._ended & ~ended
+                self.begun = self.ended & ~ended
             elif self._mode is AutoresetMode.DISABLED and ended.any():
                 self.sight, _ = self.vector.reset(options={"reset_mask": ended.copy()})
                 self.now = np.where(ended[:, None], self._flatten(self.sight), successors)
             elif ended.any():  # If the last observation is lost, the one before is the nearest to it.
                 successors = successors.copy()
                 successors[ended] = before[ended] if finals is None else self._last_sights(finals, ended)
-        self._ended = ended
+        self.ended = ended
         return Step(successors, reward, terminated, truncated)
 
     def mentions(self, name: str) -> bool:
@@ -90,7 +94,7 @@ class Copies:
         """Those in the latest `info`, with NaN for a copy that gave none. An ending's own come in `final_info`."""
         numbers = dict(self._columns({name: part for name, part in self._info.items() if name != "final_info"}))
         lasts = self._columns(self._info.get("final_info"))
-        return numbers | {name: np.where(self._ended, last, numbers.get(name, np.nan)) for name, last in lasts}
+        return numbers | {name: np.where(self.ended, last, numbers.get(name, np.nan)) for name, last in lasts}
 
     def _columns(self, info: Any, prefix: str = "") -> Iterator[tuple[str, Array]]:
         for name, value in info.items() if isinstance(info, Mapping) else ():
@@ -121,9 +125,10 @@ class Copies:
             raise SteepestError(f"The observations are not {count} of the space {layout.space}: {error}") from error
 
     def _decode(self, actions: Array) -> Any:
-        layout, space = self._actions.space, self.vector.single_action_space
-        if layout.children or (layout.kind == "Box" and not layout.dtype.startswith("float")):
+        layout = self._actions.space
+        if not self._is_plain:
+            space = self.vector.single_action_space
             empty: Any = utils.create_empty_array(space, self.count)
             return utils.concatenate(space, [self._actions.decode(np, row) for row in actions], empty)
-        values = actions if layout.kind == "Box" else actions + layout.low
+        values = actions if self._lowest is None else actions + self._lowest
         return values.astype(layout.dtype).reshape(-1, *layout.shape)

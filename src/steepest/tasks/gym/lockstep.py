@@ -52,7 +52,8 @@ class Lockstep(Simulations):
         self._rows: Any = slice(None) if len(slots) == copies.count else rng.permutation(copies.count)[:count]
         every = rng.integers(2**32, size=copies.count, dtype=np.uint64)
         every[self._rows] = self._seeds
-        self._watch.call, copies.user = (int(seeds[0]), 0), self
+        self._seed = int(seeds[0])
+        self._watch.call, copies.user = (self._seed, 0), self
         copies.reset(every)
         self._watch.call = None
         self._is_new = self.idle = self._was_idle = np.zeros(count, bool)
@@ -84,22 +85,23 @@ class Lockstep(Simulations):
 
     def _own_step(self, actions: Array, going: Array) -> tuple[Step, Array, Array]:
         """Also which slots' copies have just begun an episode, and which have ended one."""
-        copies, rows, is_full = self._copies, self._rows, np.count_nonzero(going) == len(going)
-        step = self._advance(actions if is_full else np.where(going[:, None], actions, self._rest))
-        observation, reward, terminated, truncated = (field[rows] for field in step if field is not None)
+        copies, rows = self._copies, self._rows
+        if np.count_nonzero(going) < len(going):
+            actions = np.where(going[:, None], actions, self._rest)
+        step, begun, ended = self._advance(actions), copies.begun, copies.ended
+        if not isinstance(rows, slice):
+            step, begun, ended = Step(*(field[rows] for field in step if field is not None)), begun[rows], ended[rows]
         if self._limit:
             self._time += going
-            truncated = truncated | (self._time == self._limit)
-        ended, numbers = terminated | truncated, {}
-        if self.reports or copies.mentions("is_success"):
+            is_cut = self._time == self._limit
+            step, ended = step._replace(truncated=step.truncated | is_cut), ended | is_cut
+        if self.reports or self._success is not None or copies.mentions("is_success"):
             numbers = {name: column[rows] for name, column in copies.numbers().items()}
-        if self._success is not None or "is_success" in numbers:
-            before = np.nan if self._success is None else self._success
-            self._success = np.where(going, numbers.get("is_success", np.nan), before)
-        if not is_full:
-            reward, terminated, truncated = np.where(going, reward, 0.0), terminated & going, truncated & going
-        step = Step(observation, reward, terminated, truncated, numbers if self.reports else None)
-        return step, copies.begun[rows], ended
+            step = step._replace(info=numbers if self.reports else None)
+            if self._success is not None or "is_success" in numbers:
+                before = np.nan if self._success is None else self._success
+                self._success = np.where(going, numbers.get("is_success", np.nan), before)
+        return step, begun, ended
 
     def _advance(self, actions: Array) -> Step:
         """The copies that no slot uses rest."""
@@ -109,7 +111,7 @@ class Lockstep(Simulations):
             used, actions = actions, np.tile(self._rest, (self._copies.count, 1))
             actions[self._rows] = used
         self._steps += 1
-        self._watch.call = int(self._seeds[0]), self._steps
+        self._watch.call = self._seed, self._steps
         try:
             step: Step = self._copies.step(actions)
         finally:
