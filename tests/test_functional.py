@@ -9,6 +9,7 @@ import pytest
 
 import steepest
 from steepest.core import runtime
+from steepest.evaluation import playing
 from steepest.methods.registry import settings_for
 from steepest.planning.plan import plan
 from steepest.planning.recipe import Recipe
@@ -56,6 +57,14 @@ def test_any_number_of_episodes_or_policies_play_in_blocks_as_they_would_at_once
     jax.tree.map(lambda a, b: np.testing.assert_allclose(1.0 * a, 1.0 * b, atol=1e-4), ours, whole)
     one = open_rollouts(task, actor, 1, 0).play(actor, weights._replace(params=weights.params[20]), seeds[-3:], 0)
     assert one.returns[-1] == pytest.approx(ours.returns[20]) and one.trajectories is one.inputs is None
+
+
+def test_a_replay_has_as_many_slots_as_its_episode_had(monkeypatch):
+    monkeypatch.setattr(playing, "_GROUP_EPISODES", 4)
+    monkeypatch.setattr(runtime, "_programs", {})
+    result = steepest.evaluate([[1.0]], Slider(), 5)
+    assert [episode.rewards.sum() for episode in result.trajectories] == pytest.approx(result.returns, rel=1e-12)
+    assert [len(program.traces) for program in runtime._programs.values()] == [1, 1]
 
 
 def test_one_program_serves_a_search_its_validation_its_score_and_its_page(tmp_path, monkeypatch):

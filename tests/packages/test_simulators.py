@@ -143,6 +143,13 @@ def test_playground_meets_the_contract():
     test_playing_leaves_open_slots_alone_and_a_snapshot_restores_them(bench)
 
 
+def test_a_float32_episode_is_replayed_to_the_bit():
+    """MJX rounds otherwise in a batch of one."""
+    env = dm_control_suite.load("CartpoleSwingup", config_overrides={"impl": "jax"})
+    result = steepest.evaluate([[0.3, 1.0, -2.0, 0.2, -0.7]], env, 20)
+    assert result.trajectories[7].rewards.sum() == pytest.approx(result.returns[7], rel=1e-12)
+
+
 def test_brax_on_mjx_plays_as_its_own_loop_does():
     env = brax_envs.create("inverted_pendulum", backend="mjx", episode_length=50, batch_size=8)
     task = resolve(env)

@@ -120,12 +120,16 @@ class Replays(Sequence[Trajectory]):
         chosen = range(len(self))[index if isinstance(index, slice) else operator.index(index)]
         if isinstance(chosen, range):
             return [self[each] for each in chosen]
-        # Where steps are cheap, a group costs no more than one episode.
-        size = self._player.group_size if self._player.task.cheap else 1
+        # Where steps are cheap, a group costs no more than one episode. A plant's last bits depend on the group's size.
+        is_plant = isinstance(self._player.task, Plant) and self._player.task.traceable
+        size = self._player.group_size if self._player.task.cheap or is_plant else 1
         first = chosen - chosen % size
         if self._latest is None or self._latest[0] != first:
-            ((group, episodes),) = self._player.groups(self._scenarios[first : first + size], record=True)
-            is_same = np.allclose(episodes.returns, self._returns[first : first + size], rtol=1e-9, atol=0)
+            rows = np.arange(len(self))[first : first + size]
+            rows = np.resize(rows, min(size, len(self))) if is_plant else rows
+            ((group, episodes),) = self._player.groups(self._scenarios[rows], record=True)
+            returns = self._returns[first : first + size]
+            is_same = np.allclose(episodes.returns[: len(returns)], returns, rtol=1e-9, atol=0)
             if not (is_same and self._player.task.repeatable):
                 raise SteepestError(
                     "This episode went differently when played again: the policy or the task does not repeat "
