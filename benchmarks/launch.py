@@ -31,7 +31,7 @@ def command(*arguments, cold=False, core=None):
         process = subprocess.Popen(line, cwd=folder, env=env, stdout=stdout, stderr=stderr)
         _, status, usage = os.wait4(process.pid, 0)
         seconds, process.returncode = time.perf_counter() - began, status
-    if status:
+    if os.waitstatus_to_exitcode(status) not in (0, 3):  # 3 is a target that was missed.
         raise RuntimeError(f"{line} failed:\n{(folder / 'stderr').read_text()}")
     result = json.loads((folder / "stdout").read_text()) if "--json" in arguments else {}
     busy = (usage.ru_utime + usage.ru_stime) / seconds / len(CORES)

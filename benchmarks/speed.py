@@ -91,7 +91,7 @@ def _physics_clock():
 
 def _collecting(task, policy):
     """(steps per second, MuJoCo's share of the time) while collecting as `auto` does."""
-    slots, rng = steepest.DPG().slots, np.random.default_rng(0)
+    slots, rng = 32, np.random.default_rng(0)
     noise = rng.standard_normal((600, slots, policy.actor.actions.outputs), np.float32)
     with open_rollouts(resolve(task), policy.actor, None, noise.size) as rollouts, _physics_clock() as spent:
         rollouts.start(policy.actor, seeds.draw(rng, slots), np.zeros(slots, int))
