@@ -46,6 +46,7 @@ def examine(task: Task, episodes: Any = None, played: int = 0) -> None:
     if core is task:
         kinds = (base for layer in layers(core.env) for base in type(layer).__mro__[:-1])
         task.is_deterministic = not any(_may_be_random(kind) for kind in kinds if not _NEUTRAL.match(kind.__module__))
+    task.is_deterministic = task.is_deterministic and (task.is_rationed or _starts_alike(core))
     if not (task.is_rationed or task.is_deterministic):
         return
     core.trials = task.trials
@@ -60,6 +61,15 @@ def examine(task: Task, episodes: Any = None, played: int = 0) -> None:
 def too_few(episodes: int, least: int, played: int = 0) -> str:
     so_far = f" It has played {played:,}, and the cap is its total." * bool(played)
     return f"{episodes:,} episodes are too few: this run needs at least {least:,}, checks and scoring included.{so_far}"
+
+
+def _starts_alike(task: EnvironmentTask) -> bool:
+    """Two resets show most randomness, and spare the two whole episodes of a trial."""
+    handling = Handling(routed=global_random.must_route())
+    simulations = Environments([task.env], task._declared_observations(), task.actions, False, handling)
+    with global_random.kept(), contextlib.closing(simulations), contextlib.suppress(Exception):
+        return np.array_equal(*(simulations.reset(np.zeros(1, int), np.array([seed])) for seed in _SEEDS))
+    return False
 
 
 def _brief_trial(task: EnvironmentTask) -> tuple[Findings, bool]:
