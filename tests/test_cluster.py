@@ -12,7 +12,6 @@ from gymnasium.wrappers import TimeLimit
 from probes import Point, assert_same_run, python
 
 import steepest
-from steepest.tasks.identity import naming
 from steepest.tasks.resolve import import_named, resolve
 
 distributed = pytest.importorskip("distributed")
@@ -112,7 +111,7 @@ def test_a_comparison_survives_a_killed_worker_and_equals_the_local_one(client, 
     assert remote == results(workers=1) and not any(row["error"] for row in remote)
     saved = steepest.load(next(tmp_path.glob("out/seeds/*/cma/2/policy.safetensors")))
     assert steepest.evaluate(saved, task, 5).mean == remote[-1]["return"]
-    assert saved.about["task"] == naming(resolve(task))
+    assert saved.about["task"] == resolve(task).about()["task"]
 
 
 def test_a_search_survives_a_killed_worker_and_equals_the_local_one(client, task, tmp_path):

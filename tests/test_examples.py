@@ -22,7 +22,7 @@ def test_the_tuned_pid_meets_its_specification_through_its_compiled_c():
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 def test_the_robot_balances_through_its_compiled_c():
-    result = runpy.run_path(EXAMPLES / "balance_robot.py")["main"](steps=60_000)
+    result = runpy.run_path(EXAMPLES / "balance_robot.py")["main"](steps=40_000)
     assert result.failure_rate <= 0.02
     assert result.mean > 170
 

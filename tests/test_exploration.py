@@ -103,4 +103,5 @@ def test_a_smaller_budget_gets_more_work_for_each_step_unless_time_is_what_count
         return [planned(task, "dpg", steps=n, **given).stages[0].method.replays for n in (4e6, 1e6, 250_000, 5000)]
 
     assert replays("Hopper-v5") == [28, 28, 56, 84]
+    assert planned("Hopper-v5", "dpg").stages[0].method.replays == 20
     assert replays("Hopper-v5", target=3000) == replays("Pendulum-v1") == [20] * 4

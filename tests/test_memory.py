@@ -3,6 +3,7 @@
 import collections
 import json
 import signal
+from pathlib import Path
 
 import gymnasium
 import jax.numpy as jnp
@@ -110,3 +111,12 @@ def test_a_smooth_plant_is_tried_before_the_run(observe, history):
 
 def test_a_policy_that_was_asked_for_is_kept():
     assert [planned("Pendulum-v1", policy=each).stages[0].watch > 0 for each in (None, steepest.MLP())] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("options", "is_tested"), [({}, True), ({"delay": 3}, True), ({"delay": 1}, False), ({"noise": 0.01}, False)]
+)
+def test_a_robot_that_is_only_hardened_keeps_a_policy_without_memory(options, is_tested):
+    model = Path(__file__).parent.parent / "examples" / "balancer.xml"
+    task = steepest.MujocoTask(model, reward=lambda sim, action: sim.qpos[:, 0], **options)
+    assert bool(planned(task).stages[0].watch) == is_tested

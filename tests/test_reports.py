@@ -174,7 +174,7 @@ def test_a_renderer_that_hangs_is_ended():
 
     task = resolve(limited(Stuck))
     with pytest.raises(steepest.SteepestError, match="crashed or hung"):
-        video.clip(lambda x: -x, task, 0, seconds=0.1, patience=0.2)
+        video.clip(lambda x: -x, task, 0, seconds=0.1, patience=2)
 
 
 @given(st.lists(st.tuples(*[st.floats() | st.none()] * 3), max_size=5), st.booleans(), st.booleans())

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes.util
-import faulthandler
 import io
 import itertools
 import math
@@ -82,22 +81,20 @@ def clip(policy: Any, task: Task, scenario: int, seconds: float, patience: float
     from steepest.rollouts.worker import Pool, WorkerExited  # A short run should not wait for this.
 
     with contextlib.closing(Pool(1, small_jobs=True)) as pool:
-        pool.send(0, _clip, copying.dumps((policy, task, scenario)), seconds, patience)
-        pool.ready()
-        try:
-            found: tuple[bytes, int] = pool.receive(0)
-        except WorkerExited:
-            raise SteepestError("The renderer crashed or hung.") from None
-        return found
+        pool.send(0, _clip, copying.dumps((policy, task, scenario)), seconds)
+        if pool.ready(seconds + patience) is not None:
+            with contextlib.suppress(WorkerExited):
+                found: tuple[bytes, int] = pool.receive(0)
+                return found
+    raise SteepestError("The renderer crashed or hung.")
 
 
-def _clip(packed: bytes, seconds: float, patience: float) -> tuple[bytes, int]:
+def _clip(packed: bytes, seconds: float) -> tuple[bytes, int]:
     from PIL import Image
 
     silence = os.open(os.devnull, os.O_WRONLY)
     for stream in (1, 2):
         os.dup2(silence, stream)
-    faulthandler.dump_traceback_later(seconds + patience, exit=True, file=silence)  # Needs no help from Python.
     images, content, end = [], io.BytesIO(), math.inf
     with _filming(*cloudpickle.loads(packed)) as film:
         for frame in itertools.islice(film.frames, _CLIP_FRAMES):

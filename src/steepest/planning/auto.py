@@ -91,7 +91,7 @@ def _may_need_memory(task: Task, steps: int | None) -> bool:
     """And has the budget to begin again with it."""
     shows_state = task.natural_scales() or (isinstance(task, Plant) and not task.observe)
     fits = memory.HISTORIES[0] * (task.observations.size + task.actions.outputs) <= memory.MOST_INPUTS
-    return not shows_state and fits and (steps or math.inf) >= 3 * memory.SAMPLE
+    return not (shows_state or (task.unheld or task).is_hardened) and fits and (steps or math.inf) >= 3 * memory.SAMPLE
 
 
 def _tried_history(task: Task, recipe: Recipe) -> int:

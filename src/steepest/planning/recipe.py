@@ -53,8 +53,8 @@ class Recipe:
 
     @property
     def is_hurried(self) -> bool:
-        """Whether time counts for more than steps."""
-        return self.target is not None or bool(self.seconds)
+        """Whether time counts for more than steps, as it does unless a budget is all that was given."""
+        return self.target is not None or bool(self.seconds) or not (self.steps or self.episodes)
 
     def start(self, shape: Shape | None) -> start.Start:
         """Where a stage with this shape of policy begins."""

@@ -80,11 +80,11 @@ class Pool:
         with contextlib.suppress(OSError):  # If it is dead, `receive` says how.
             worker.connection.send_bytes(copying.dumps((function, arguments)))
 
-    def ready(self) -> int | None:
-        """Wait for a worker that has a result, or has died. None if no result is owed."""
+    def ready(self, seconds: float | None = None) -> int | None:
+        """Wait for a worker that has a result, or has died. None if no result is owed, or none comes in time."""
         busy = {index: worker for index, worker in enumerate(self._workers) if worker.owed}
         ends = {end: index for index, worker in busy.items() for end in (worker.connection, worker.process.sentinel)}
-        return ends[multiprocessing.connection.wait(list(ends))[0]] if ends else None
+        return next((ends[end] for end in multiprocessing.connection.wait(list(ends), seconds)), None) if ends else None
 
     def receive(self, index: int) -> Any:
         worker = self._workers[index]
