@@ -80,8 +80,9 @@ def test_an_ending_is_first_refunded_and_later_charged_where_pay_is_steady(setti
 
 def test_curiosity_lasts_until_better_rewards_than_usual_turn_up():
     settings = settings_for("Pendulum-v1")
-    none, rare, dense = (rewards.curiosity(settings, measured(r)) for r in (-STEADY, RARE, RNG.random((512, 32))))
-    assert none == 1 and rare > 0.95 and dense < 0.001
+    cases = -STEADY, RARE, np.tile(RARE, (400, 1)), RNG.random((16, 32))
+    none, rare, found, dense = (rewards.curiosity(settings, measured(case), case.size) for case in cases)
+    assert none == 1 and rare > 0.9 and found < 0.01 and dense == 0
 
 
 def test_novelty_is_one_over_the_root_of_a_states_count():

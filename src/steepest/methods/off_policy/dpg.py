@@ -214,7 +214,7 @@ class DeterministicGradient(Learner[DPG]):
         steps = drawn.later_age - drawn.age
         charge = (1 - given.gentleness) * given.view * rewards.ending_charge(settings, scale, state.memory.added)
         reward = (drawn.reward - (1 - drawn.goes_on) * charge) / rewards.unit(scale, given.view)
-        pay = given.terms.step_value * rewards.curiosity(settings, scale)
+        pay = given.terms.step_value * rewards.curiosity(settings, scale, state.memory.added)
 
         def bonus() -> Array:
             new = novelty(later.q) * jnp.sqrt(jnp.minimum(len(steps) / state.memory.added, 1))

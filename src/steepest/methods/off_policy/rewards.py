@@ -14,6 +14,7 @@ TYPICAL_VALUE = 10.0  # Of earning a typical reward for as long as the discount 
 _EVEN = 3.0  # Up to this ratio of mean square to squared mean, rewards count as steady.
 _CANCELLING = 2.0  # The same for the squared ratio of mean size to mean.
 _STAGES = np.array([0.5, 2, 5])  # Times, in units of `explore`, for a whole refund, none, and a whole charge.
+_DENSE = 0.4  # Where this share of steps pay better than usual, rewards need no finding.
 _FINDS = 1000  # Better rewards than usual, after which curiosity has fallen by a factor e.
 
 
@@ -78,6 +79,7 @@ def ending_charge(settings: DPG, scale: Scale, steps: Array) -> Array:
     return share * jnp.maximum(scale.mean, 0) * steadiness
 
 
-def curiosity(settings: DPG, scale: Scale) -> Array:
+def curiosity(settings: DPG, scale: Scale, steps: Array) -> Array:
     """What a wholly new state is paid, in typical rewards. It fades as real ones are found."""
-    return settings.curiosity * jnp.exp(-scale.finds / _FINDS)
+    rarity = jnp.maximum(1 - scale.finds / (_DENSE * steps), 0)
+    return settings.curiosity * rarity * jnp.exp(-scale.finds / _FINDS)
