@@ -18,15 +18,30 @@ def scene(robot):
     return package / "mujoco/playground/assets/mujoco_menagerie" / robot / "scene.xml"
 
 
+def without_place(sim):
+    return np.hstack([sim.qpos[:, 2:], sim.qvel])
+
+
+def keeping_pace(sim, action):
+    miss = sim.qvel[:, :2] - (1, 0)
+    return np.exp(-2 * np.square(miss).sum(axis=1))
+
+
+def has_fallen(sim):
+    """Lower than 15 cm, or tilted by over 60 degrees."""
+    height, tilt = sim.qpos[:, 2], 2 * np.arcsin(np.minimum(np.hypot(sim.qpos[:, 4], sim.qpos[:, 5]), 1))
+    return (height < 0.15) | (tilt > np.radians(60))
+
+
 def go1(seed):
     task = steepest.MujocoTask(
         scene("unitree_go1"),
         reset="home",
         dt=0.02,
         horizon=250,
-        observe=lambda s: [s.qpos[:, 2:], s.qvel],
-        reward=lambda s, a: np.exp(-((s.qvel[:, 0] - 1) ** 2 + s.qvel[:, 1] ** 2) / 0.5),
-        terminated=lambda s: (s.qpos[:, 2] < 0.15) | (1 - 2 * (s.qpos[:, 4] ** 2 + s.qpos[:, 5] ** 2) < 0.5),
+        observe=without_place,
+        reward=keeping_pace,
+        terminated=has_fallen,
     )
     run = steepest.train(task, steps=100_000, seed=seed)
     return f"return {steepest.evaluate(run.policy, task, 1).mean:.1f} after {run.steps:,} steps"

@@ -110,7 +110,12 @@ def test_a_smooth_plant_is_tried_before_the_run(observe, history):
 
 
 def test_a_policy_that_was_asked_for_is_kept():
-    assert [planned("Pendulum-v1", policy=each).stages[0].watch > 0 for each in (None, steepest.MLP())] == [True, False]
+    assert planned(without_speeds).stages[0].watch > 0 == planned(without_speeds, policy=steepest.MLP()).stages[0].watch
+
+
+@pytest.mark.parametrize("name", ["Pendulum-v1", "Hopper-v5"])
+def test_a_task_that_is_known_to_show_its_state_is_spared_the_test(name):
+    assert planned(name).stages[0].watch == 0
 
 
 @pytest.mark.parametrize(

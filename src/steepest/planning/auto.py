@@ -91,7 +91,8 @@ def _may_need_memory(task: Task, steps: int | None) -> bool:
     """And has the budget to begin again with it."""
     shows_state = task.natural_scales() or (isinstance(task, Plant) and not task.observe)
     fits = memory.HISTORIES[0] * (task.observations.size + task.actions.outputs) <= memory.MOST_INPUTS
-    return not (shows_state or (task.unheld or task).is_hardened) and fits and (steps or math.inf) >= 3 * memory.SAMPLE
+    has_time = (steps or math.inf) >= 3 * memory.SAMPLE
+    return (task.unheld or task).may_need_memory and not shows_state and fits and has_time
 
 
 def _tried_history(task: Task, recipe: Recipe) -> int:

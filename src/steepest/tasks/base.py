@@ -154,7 +154,7 @@ class Task(abc.ABC):
     path = "arrays"  # What the host's rollouts call themselves on this task.
     has_info = False  # Whether its steps can give named numbers beside the reward.
     wants_gpu = False  # True for a simulator that was written for one.
-    is_hardened = False  # True when its noise and delay are there for a policy to bear, and not to remember.
+    may_need_memory = True  # False when it shows its state, or adds noise that a policy is only meant to bear.
     cheap = False  # True when a step costs far less than learning from it.
     max_slots = 128  # The most simulations worth stepping side by side.
     overhead_steps = 0  # Spent on examining it, and not yet counted by any rollouts.

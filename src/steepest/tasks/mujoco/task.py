@@ -128,7 +128,7 @@ class MujocoTask(Task):
         size = self._rehearse()
         self.observation_space = spaces.Box(-np.inf, np.inf, (size,), np.float64)
         self.noise, self.bias = self._per_input("noise", noise, size), self._per_input("bias", bias, size)
-        self.is_hardened = self.delay == 1 or (not self.delay and bool(np.any(self.noise)))
+        self.may_need_memory = self.delay > 1 or not (self.delay or np.any(self.noise))
 
     def simulations(self, count: int, threads: int) -> Simulations:
         return MujocoSimulations(self, count, threads)

@@ -46,6 +46,7 @@ class ClassicPlant(Plant):
 class ClassicArrays(Task):
     cheap = True
     max_slots = 1024
+    may_need_memory = False
 
     def __init__(self, plant: Plant, definition: Definition) -> None:
         self.observation_space, self.action_space = plant.observation_space, plant.action_space

@@ -16,7 +16,10 @@ _SLOWEST, _FASTEST = np.array(-10.0), np.array(10.0)  # The planar walkers' obse
 
 def twin(env: Any, horizon: int) -> MujocoTask | None:
     define = _DEFINITIONS.get(type(env).__module__.rpartition(".")[2])
-    return define(env, horizon) if define and not (python_callbacks() or has_hidden_state(env.model)) else None
+    task = define(env, horizon) if define and not (python_callbacks() or has_hidden_state(env.model)) else None
+    if task:
+        task.may_need_memory = False
+    return task
 
 
 def _locomotion(
