@@ -218,7 +218,7 @@ DEFAULTS: dict[type[Method], dict[str, Default]] = {
         "restart_until": Default(lambda c: 40_000 * (c.task.horizon >= 500 and c.task.copyable),
                                  "40,000 for long episodes, in which a young policy gets stuck"),
         "batch": Default(lambda c: 512, "512, so that the policy that acts is never far behind"),
-        "slots": Default(lambda c: 32 if c.task.cheap else 16, "16, which get far into their episodes sooner; 32 cheap ones"),
+        "slots": Default(lambda c: min(32, c.task.max_slots), "32, or 16 copies of an environment, which may be large"),
         "critic_width": Default(lambda c: _width(c.task, 96 * 1.8**c.thoroughness, 256),
                                 "96, rising above 6 actions; 1.8 times that where steps count for more; at most 256"),
         "replays": Default(lambda c: round(20 * 1.4**c.thoroughness * c.scarcity * min(176 / c.now.critic_width, 1)),
