@@ -65,12 +65,12 @@ def test_q_recovers_a_value_that_adds_up_over_groups_of_unequal_size():
 def test_mixed_actions_are_learnt_and_resume_exactly(tmp_path):
     def train(**options):
         method = steepest.DPG(**SMALL | {"explore": 1000}, gamma=0.1)
-        return steepest.train(Gearbox, method, policy=steepest.MLP((16,)), steps=4000, workers=1, **options)
+        return steepest.train(Gearbox, method, policy=steepest.MLP((16,)), steps=10_000, workers=1, **options)
 
     run = train()
     for shown in (1, 2, 3):
         action = run.policy(shown)
-        assert action["gears"].tolist() == [shown, 0] and action["push"] == pytest.approx(shown, abs=0.3)
+        assert action["gears"].tolist() == [shown, 0] and action["push"] == pytest.approx(shown, abs=0.15)
     train(out=tmp_path, callback=lambda row: row["iteration"] == 3 and signal.raise_signal(signal.SIGINT))
     assert_same_run(steepest.resume(tmp_path, task=Gearbox, workers=1), run)
 
